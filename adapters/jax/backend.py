@@ -1,0 +1,238 @@
+"""JAX's primitives for the core."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from gradvitals.adapters.jax import pytrees
+from gradvitals.core import counts
+from gradvitals.core.backend import Array, Backend, Census, Children, Sums, Transfer, row_axes
+from gradvitals.core.blocks import Reduction, by_shape, merge_by_owner
+from gradvitals.core.measurement import ARRAY_FIELDS, Measurement
+from gradvitals.core.names import Named
+from gradvitals.core.stats import Summary
+
+T = TypeVar("T")
+
+_BLOCK = 1 << 19
+_SMALL = 1 << 14
+_MAGNITUDE, _INFINITY = 0x7FFFFFFF, 0x7F800000
+
+for _mapping in (Named, Summary):
+    jax.tree_util.register_pytree_node(
+        _mapping,
+        lambda named: ((named.packed,), named.names),
+        lambda names, children, cls=_mapping: cls(names, *children),  # type: ignore[misc]
+    )
+jax.tree_util.register_dataclass(
+    Measurement,
+    data_fields=ARRAY_FIELDS,
+    meta_fields=[f.name for f in dataclasses.fields(Measurement) if f.name not in ARRAY_FIELDS],
+)
+
+
+def _on_one_device(arrays: Sequence[Array]) -> bool:
+    """Whether the arrays can be reshaped freely. A tracer does not show how it is sharded."""
+    return jax.device_count() == 1 or all(
+        not isinstance(x, jax.core.Tracer) and len(x.sharding.device_set) == 1 for x in arrays
+    )
+
+
+class JaxBackend(Backend):
+    mutable = False
+
+    def children(self, node: Any) -> Children | None:
+        return pytrees.children(node)
+
+    def is_counted(self, x: Array) -> bool:
+        return bool(jnp.issubdtype(x.dtype, jnp.inexact))
+
+    def detach(self, x: Array) -> Array:
+        return lax.stop_gradient(x)
+
+    def constant(self, values: Any, like: Array) -> Array:
+        return jnp.asarray(np.asarray(values), like.dtype)
+
+    def index(self, values: Any, like: Array) -> Array:
+        return jnp.asarray(np.asarray(values))
+
+    def widest(self, kind: str, like: Array) -> Any:
+        return jax.dtypes.canonicalize_dtype(np.float64 if kind == "real floating" else np.int64)
+
+    def is_concrete(self, x: Array) -> bool:
+        return not isinstance(x, jax.core.Tracer)
+
+    def can_branch(self, arrays: Sequence[Array]) -> bool:
+        # On an accelerator a conditional waits for the host, and XLA fuses the careful path well.
+        # Outside jit each conditional would be compiled anew.
+        traced = not all(map(self.is_concrete, arrays))
+        return traced and jax.default_backend() == "cpu" and _on_one_device(arrays)
+
+    def branch(self, condition: Array, then: Callable[[], T], otherwise: Callable[[], T]) -> T:
+        result: T = lax.cond(condition, then, otherwise)
+        return result
+
+    def to_host(self, x: Array) -> Array:
+        return np.asarray(jax.device_get(x))
+
+    def fetch(self, arrays: Sequence[Array]) -> Transfer:
+        # The copies outlive arrays that the next step donates.
+        copies = _copy(list(arrays))
+        return lambda: [np.asarray(x, np.float64) for x in jax.device_get(copies)]
+
+    def synchronize(self) -> None:
+        for x in jax.live_arrays():
+            if not x.is_deleted():
+                x.block_until_ready()
+
+    def memory(self) -> dict[str, float]:
+        # Asking for the devices would start a backend in a process that only imported JAX.
+        devices = jax.local_devices() if jax.live_arrays() else []
+        found = [device.memory_stats() or {} for device in devices]
+        keys = {
+            "allocated": "bytes_in_use",
+            "reserved": "pool_bytes",
+            "peak_allocated": "peak_bytes_in_use",
+            "peak_reserved": "peak_pool_bytes",
+        }
+        return {
+            ours: float(max(stats[theirs] for stats in found))
+            for ours, theirs in keys.items()
+            if found and all(theirs in stats for stats in found)
+        }
+
+    def process(self) -> tuple[int, int] | None:
+        if jax.distributed.is_initialized():
+            return jax.process_index(), jax.process_count()
+        return None
+
+    def block_size(self, x: Array) -> int:
+        return 1 << 62
+
+    def reduce(self, reduction: Reduction, arrays: Sequence[Array]) -> Array:
+        return _reduce(reduction, _on_one_device(arrays), list(arrays))
+
+    def sum_squares(self, arrays: Sequence[Array]) -> Array:
+        total = jnp.concat([self.row_squares(x[None]) for x in arrays]).sum()
+        return total.astype(self.widest("real floating", total))
+
+    def row_sums(self, rows: Array) -> Sums:
+        x = self.real(rows)
+        _, _, zeros, low, high = self.census(x)
+        squares, magnitudes = self.row_squares(x), jnp.abs(x).sum(1)
+        return Sums(x.sum(1), squares, magnitudes, low, high, counts.approximate(zeros))
+
+    def census(self, x: Array) -> Census:
+        if x.dtype != jnp.float32 or math.prod(x.shape[1:]) >= 1 << 31:
+            return super().census(x)
+        # Integers may be reduced in any order, so XLA vectorises all five into one pass.
+        bits = self.bits(x)
+        magnitude = bits & _MAGNITUDE
+        finite = magnitude < _INFINITY
+        ordered = jnp.where(bits < 0, -magnitude, magnitude)
+        masks = (magnitude > _INFINITY, magnitude == _INFINITY, magnitude == 0)
+        *found, low, high = lax.reduce(
+            (
+                *(mask.astype(jnp.int32) for mask in masks),
+                jnp.where(finite, ordered, _INFINITY),
+                jnp.where(finite, ordered, -_INFINITY),
+            ),
+            tuple(np.int32([0, 0, 0, _INFINITY, -_INFINITY])),
+            lambda a, b: (*map(lax.add, a[:3], b[:3]), lax.min(a[3], b[3]), lax.max(a[4], b[4])),
+            row_axes(x),
+        )
+        nans, infs, zeros = (counts.split(count, x.dtype, jnp) for count in found)
+        return Census(nans, infs, zeros, _from_ordered(low), _from_ordered(high))
+
+    def count(self, mask: Array, like: Array) -> Array:
+        if math.prod(mask.shape[1:]) < 1 << 31 or jax.config.jax_enable_x64:
+            return super().count(mask, like)
+        # The int32 sum wraps, which leaves its low bits right. A float sum supplies the rest.
+        partial = mask.sum(int(np.argmax(mask.shape)), dtype=jnp.int32)
+        wrapped = partial.sum(row_axes(partial)) % (1 << 24)
+        rough = partial.astype(jnp.float32).sum(row_axes(partial))
+        high = jnp.round((rough - wrapped) / 2.0**24) * (2.0**24 / counts.BASE)
+        return counts.split(wrapped, like.dtype, jnp).at[:, 0].add(high)
+
+    def bits(self, x: Array) -> Array:
+        return lax.bitcast_convert_type(x, jnp.int32)
+
+    def bincount(self, indices: Array, length: int) -> Array:
+        return jnp.zeros(length, jnp.int32).at[indices].add(1, mode="promise_in_bounds")
+
+    def sample(self, x: Array, stride: int) -> Array | None:
+        return x.reshape(-1)[::stride] if _on_one_device([x]) else None
+
+
+def _from_ordered(ordered: Array) -> Array:
+    bits = jnp.where(ordered < 0, -ordered | np.int32(-(1 << 31)), ordered)
+    return lax.bitcast_convert_type(bits, jnp.float32)
+
+
+@jax.jit
+def _copy(arrays: list[Array]) -> list[Array]:
+    return [jnp.copy(x) for x in arrays]
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _reduce(reduction: Reduction, one_device: bool, arrays: list[Array]) -> Array:
+    """Compile once for each shape, not for each array, and keep temporaries to a block."""
+    dtype = BACKEND.widest("real floating", None)
+    records, owners = [jnp.zeros((0, len(reduction.of_zeros(0))), dtype)], []
+    for group in by_shape(arrays):
+        members = [arrays[i] for i in group]
+        size = members[0].size
+        if not size:
+            continue
+        if one_device and size <= _SMALL:
+            parts = [_careful(reduction, jnp.stack(members).reshape(len(group), size))]
+        elif one_device and jax.default_backend() == "cpu" and size < 1 << 31:
+            parts = _in_blocks(reduction, [x.reshape(1, size) for x in members])
+        else:
+            # Reshaping or stacking a sharded array would gather it.
+            whole = (x[None] if x.ndim else x[None, None] for x in members)
+            parts = [jnp.concat([_careful(reduction, x) for x in whole])]
+        records += [part.astype(dtype) for part in parts]
+        owners += [int(i) for part in parts for i in np.repeat(group, len(part) // len(group))]
+    return merge_by_owner(reduction, jnp.concat(records), owners, len(arrays), BACKEND)
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _careful(reduction: Reduction, rows: Array) -> Array:
+    return reduction.careful(rows, BACKEND)
+
+
+def _in_blocks(reduction: Reduction, rows: list[Array]) -> list[Array]:
+    """Loop over the blocks of equally long rows, so that each block is read from memory once."""
+    size = rows[0].size
+    fewest = math.ceil(size / _BLOCK)
+    count = next((n for n in range(fewest, 4 * fewest) if size % n == 0), fewest)
+    length = size // count
+
+    def one(position: Array) -> Array:
+        which, start = position // count, position % count * length
+        cuts = [functools.partial(lax.dynamic_slice_in_dim, x, start, length, 1) for x in rows]
+        return _quick_or_careful(reduction, lax.switch(which, cuts))[0]
+
+    parts = [lax.map(one, jnp.arange(len(rows) * count))]
+    if count * length < size:
+        parts.append(_careful(reduction, jnp.concat([x[:, count * length :] for x in rows])))
+    return parts
+
+
+def _quick_or_careful(reduction: Reduction, rows: Array) -> Array:
+    if reduction.from_sums is None:
+        return _careful(reduction, rows)
+    sums = BACKEND.row_sums(rows)
+    records, trusted = reduction.from_sums(sums, jnp.full_like(sums.total, rows.shape[1]), BACKEND)
+    return lax.cond(trusted.all(), lambda: records, lambda: _careful(reduction, rows))
+
+
+BACKEND = JaxBackend(jnp)

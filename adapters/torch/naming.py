@@ -1,0 +1,38 @@
+"""The names of a module's parts, the same whether or not it is wrapped."""
+
+from torch import Tensor, nn
+
+_WRAPPERS = {"_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module"}
+_PARALLEL = (nn.DataParallel, nn.parallel.DistributedDataParallel)
+
+
+def unwrap(model: nn.Module) -> nn.Module:
+    """The model inside `torch.compile` and data-parallel wrappers."""
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"the model is a {type(model).__name__}: pass a torch.nn.Module")
+    while True:
+        inner = model.module if isinstance(model, _PARALLEL) else model._modules.get("_orig_mod")
+        if inner is None:
+            return model
+        model = inner
+
+
+def _clean(name: str) -> str:
+    return ".".join(part for part in name.split(".") if part not in _WRAPPERS)
+
+
+def named_modules(model: nn.Module) -> dict[str, nn.Module]:
+    """Each module once, in the model's order. The model itself is named ""."""
+    # A wrapper comes before the module that it wraps, which then takes over the name.
+    return {_clean(name): module for name, module in unwrap(model).named_modules()}
+
+
+def named_parameters(model: nn.Module) -> dict[str, nn.Parameter]:
+    """Each parameter once, in the model's order. A lazy one appears when it has values."""
+    named = unwrap(model).named_parameters()
+    return {_clean(name): p for name, p in named if not nn.parameter.is_lazy(p)}
+
+
+def named_gradients(model: nn.Module) -> dict[str, Tensor | None]:
+    """Each parameter's gradient, which is None for a frozen or unused one."""
+    return {name: p.grad for name, p in named_parameters(model).items()}

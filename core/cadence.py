@@ -1,0 +1,39 @@
+"""Which steps to sample. These use operators alone, so they serve numbers and traced arrays."""
+
+import math
+from typing import Any
+
+_JUMP, _DECAY = 3.0, 0.98
+
+
+def check_every(every: Any) -> None:
+    if every is not None and (
+        isinstance(every, bool) or not hasattr(every, "__index__") or every < 1
+    ):
+        raise ValueError(
+            f"every is {every!r}: pass a whole number of steps, or None for the default"
+        )
+
+
+def is_due(step: Any, every: int | None) -> Any:
+    """Multiples of `every`. By default the first 10 steps, then every 5th, 25th and 50th.
+
+    >>> [step for step in range(8, 700) if is_due(step, None)][-7:]
+    [425, 450, 475, 500, 550, 600, 650]
+    """
+    if every is not None:
+        return step % every == 0
+    early = (step < 10) | ((step < 100) & (step % 5 == 0)) | ((step < 500) & (step % 25 == 0))
+    return early | (step % 50 == 0)
+
+
+def follow_norm(peak: Any, was_finite: Any, norm: Any, where: Any) -> tuple[Any, Any, Any]:
+    """Follow the gradient norm: the new `peak`, whether it is finite, and whether to sample now.
+
+    A sample is called for when the norm stops being finite or passes three times its fading peak.
+    Both calm down by themselves, so a run that stays broken is not sampled on every step.
+    """
+    finite = norm < math.inf
+    alarm = where(finite, (norm > _JUMP * peak) & (peak > 0), was_finite)
+    faded = peak * _DECAY
+    return where(finite & (norm > faded), norm, faded), finite, alarm

@@ -1,0 +1,41 @@
+"""The warning category of the package, and wording that its errors share."""
+
+import difflib
+import importlib
+from collections.abc import Iterable
+from types import ModuleType
+
+
+class VitalsWarning(UserWarning):
+    """Something that gradvitals saw or could not do. Training goes on."""
+
+
+def listed(names: Iterable[object], most: int = 5) -> str:
+    """Quote the first few names and count the rest.
+
+    >>> listed("abc", most=2)
+    "'a', 'b' and 1 more"
+    """
+    names = list(names)
+    rest = f" and {len(names) - most} more" if len(names) > most else ""
+    return ", ".join(map(repr, names[:most])) + rest
+
+
+def suggestion(wanted: str, names: Iterable[str]) -> str:
+    """A sentence that offers the names nearest to a wrong one."""
+    names = list(names)
+    if not names:
+        return "There is nothing to choose from."
+    near = difflib.get_close_matches(wanted, names, n=5, cutoff=0.4)
+    return f"Did you mean {listed(near)}?" if near else f"There are {listed(names)}."
+
+
+def require(module: str, extra: str) -> ModuleType:
+    """Import an optional dependency, or say how to install it."""
+    try:
+        return importlib.import_module(module)
+    except ModuleNotFoundError as error:
+        raise ModuleNotFoundError(
+            f'this needs {error.name}, which is not installed: pip install "gradvitals[{extra}]"',
+            name=error.name,
+        ) from error

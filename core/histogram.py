@@ -1,0 +1,204 @@
+"""Histograms with fixed, signed, power-of-two bins."""
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import array_api_compat
+import numpy as np
+
+from gradvitals.core import counts
+from gradvitals.core.backend import Array, Backend, backend_of
+from gradvitals.core.blocks import Reduction, reduce
+from gradvitals.core.tree import flatten
+
+_POWERS = 2.0 ** np.arange(-126, 128)
+_SIDE = len(_POWERS) + 1
+BINS = 2 * _SIDE
+ZEROS, NANS, INFS, ESTIMATED = range(BINS, BINS + 4)
+SLOTS = BINS + 4
+"""A tally is the bins, the three counts kept apart, and how many values were not looked at."""
+
+EDGES = np.concatenate([[-(2.0**128)], -_POWERS[::-1], [0.0], _POWERS, [2.0**128]])
+"""The bins' edges, rising. There is one bin for each sign and exponent of float32."""
+EDGES.flags.writeable = False
+
+
+class Histogram(NamedTuple):
+    """Counts of values by sign and power of two, with zeros, NaNs and infs counted apart.
+
+    A bin holds magnitudes from its inner edge up to, but not including, its outer edge. float64
+    values beyond float32's range fall in the outermost bins.
+    """
+
+    packed: Array
+
+    @property
+    def tally(self) -> Array:
+        """Every count in one integer array, as a run stores it."""
+        backend = backend_of(self.packed)
+        limbs = backend.xp.reshape(self.packed, (*self.packed.shape[:-1], SLOTS, 2))
+        return counts.exact(limbs, backend)
+
+    @property
+    def edges(self) -> Array:
+        """The 511 edges, in NumPy. They are the same for every histogram."""
+        return EDGES
+
+    @property
+    def counts(self) -> Array:
+        """The 510 bins, from the most negative to the most positive."""
+        return self.tally[..., :BINS]
+
+    @property
+    def zeros(self) -> Array:
+        return self.tally[..., ZEROS]
+
+    @property
+    def nans(self) -> Array:
+        return self.tally[..., NANS]
+
+    @property
+    def infs(self) -> Array:
+        return self.tally[..., INFS]
+
+    @property
+    def estimated(self) -> Array:
+        """Whether the counts were scaled up from a sample."""
+        return self.tally[..., ESTIMATED] > 0
+
+    def merge(self, *others: "Histogram") -> "Histogram":
+        """The histogram of these arrays taken together."""
+        parts = flatten([h.packed for h in (self, *others)])
+        return Histogram(_merge(parts.backend.xp.stack(parts.arrays, axis=-2), parts.backend))
+
+
+def _slots(x: Array, backend: Backend) -> Array:
+    xp = backend.xp
+    bits = backend.bits(x) if x.dtype == xp.float32 else None
+    if bits is None:
+        flat = xp.searchsorted(
+            backend.constant(_POWERS, x), xp.reshape(xp.abs(x), (-1,)), side="right"
+        )
+        exponent, negative, zero = xp.reshape(flat, x.shape), x < 0, x == 0
+    else:
+        # Bits also tell subnormals from zero, which comparisons in XLA do not.
+        exponent, negative, zero = (bits >> 23) & 0xFF, bits < 0, (bits & 0x7FFFFFFF) == 0
+    slots = xp.where(zero, ZEROS, xp.where(negative, _SIDE - 1 - exponent, _SIDE + exponent))
+    return xp.where(xp.isnan(x), NANS, xp.where(xp.isinf(x), INFS, slots))
+
+
+def _careful(rows: Array, backend: Backend) -> Array:
+    xp, x = backend.xp, backend.real(rows)
+    slots, height = _slots(x, backend), x.shape[0]
+    if height > 1:
+        starts = xp.arange(height, dtype=slots.dtype, device=array_api_compat.device(slots))
+        slots = slots + xp.reshape(starts * SLOTS, (height, *(1 for _ in x.shape[1:])))
+    tally = backend.bincount(slots, height * SLOTS)
+    return xp.reshape(counts.split(tally, x.dtype, xp), (height, 2 * SLOTS))
+
+
+def _merge(records: Array, backend: Backend) -> Array:
+    xp = backend.xp
+    limbs = counts.add(xp.reshape(records, (*records.shape[:-1], SLOTS, 2)), -3, xp)
+    return xp.reshape(limbs, (*records.shape[:-2], 2 * SLOTS))
+
+
+def _of_zeros(size: int) -> list[float]:
+    record = [0.0] * (2 * SLOTS)
+    record[2 * ZEROS : 2 * ZEROS + 2] = counts.of(size)
+    return record
+
+
+TALLY = Reduction(_careful, _merge, _of_zeros)
+
+
+def stride_for(size: int, sample: int | None) -> int:
+    """A stride that takes at most `sample` values and, sharing no factor with the shape, visits
+    every row and column alike."""
+    stride = 1 if sample is None else max(1, math.ceil(size / sample))
+    while math.gcd(stride, size) > 1:
+        stride += 1
+    return stride
+
+
+def histograms(arrays: Sequence[Array], backend: Backend, sample: int | None) -> Histogram:
+    """One histogram for each array, stacked."""
+    taken, strides = [], []
+    for x in arrays:
+        stride = stride_for(backend.size(x), sample)
+        part = backend.sample(x, stride) if stride > 1 else None
+        taken.append(x if part is None else part)
+        strides.append(1 if part is None else stride)
+    packed = reduce(TALLY, taken, backend)
+    if max(strides, default=1) == 1:
+        return Histogram(packed)
+    xp = backend.xp
+    skipped = np.zeros((len(arrays), SLOTS, 2))
+    skipped[:, ESTIMATED] = [
+        counts.of(backend.size(x) - backend.size(part))
+        for x, part in zip(arrays, taken, strict=True)
+    ]
+    factors = [
+        [backend.size(x) / max(backend.size(part), 1)]
+        for x, part in zip(arrays, taken, strict=True)
+    ]
+    tally = counts.approximate(xp.reshape(packed, (-1, SLOTS, 2)))
+    limbs = counts.split(xp.round(tally * backend.constant(factors, packed)), packed.dtype, xp)
+    return Histogram(xp.reshape(limbs + backend.constant(skipped, packed), packed.shape))
+
+
+def histogram(array: Array, *, sample: int | None = None, axis_name: Any = None) -> Histogram:
+    """Count an array's values by sign and power of two.
+
+    Args:
+        sample: Look at no more than this many values, evenly spaced, and scale the counts up.
+        axis_name: Inside `shard_map` or `pmap`, the axes over which the array is split.
+
+    >>> h = histogram(np.array([0.0, 1.0, 1.5, -4.0, np.nan]))
+    >>> [(float(h.edges[i]), int(h.counts[i])) for i in np.flatnonzero(h.counts)]
+    [(-8.0, 1), (1.0, 2)]
+    """
+    if sample is not None and sample < 1:
+        raise ValueError(f"sample is {sample}: pass a positive number of values, or None for all")
+    backend = backend_of(array, "the argument of histogram").using(axis_name=axis_name)
+    return Histogram(histograms([array], backend, sample).packed[0, :])
+
+
+def shifted(tally: Array, factor: float) -> Array:
+    """Host tallies with the values multiplied by the power of two nearest to `factor`."""
+    if not 0 < factor < math.inf or not (shift := round(math.log2(factor))):
+        return tally
+    side = np.clip(np.arange(_SIDE) + shift, 0, _SIDE - 1)
+    target = np.concatenate([_SIDE - 1 - side[::-1], _SIDE + side, np.arange(BINS, SLOTS)])
+    moved = np.zeros_like(tally)
+    np.add.at(moved, (..., target), tally)
+    return moved
+
+
+class Format(NamedTuple):
+    """The range of a floating-point format."""
+
+    smallest: float
+    """The smallest subnormal. Values below half of it round to zero."""
+    normal: float
+    largest: float
+
+
+FORMATS = {
+    "float16": Format(2.0**-24, 2.0**-14, 65504.0),
+    "float8_e5m2": Format(2.0**-16, 2.0**-14, 57344.0),
+    "float8_e4m3fn": Format(2.0**-9, 2.0**-6, 448.0),
+}
+
+
+def shares_lost(tally: Array, dtype: str) -> tuple[Array, Array]:
+    """The shares of the finite, non-zero values that a format would flush to zero, and overflow.
+
+    Only bins that lie wholly out of range count, so both are lower bounds.
+    """
+    bins, limits = tally[..., :BINS], FORMATS[dtype]
+    inner, outer = np.sort(np.abs([EDGES[:-1], EDGES[1:]]), axis=0)
+    total = np.maximum(bins.sum(axis=-1), 1)
+    flushed = bins[..., outer <= limits.smallest / 2].sum(axis=-1)
+    return flushed / total, bins[..., inner > limits.largest].sum(axis=-1) / total

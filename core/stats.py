@@ -1,0 +1,209 @@
+"""Statistics of arrays and of trees."""
+
+import html
+import math
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from gradvitals.core import counts, moments
+from gradvitals.core.backend import HOST, Array, backend_of, quiet, visible
+from gradvitals.core.blocks import reduce
+from gradvitals.core.moments import MOMENTS
+from gradvitals.core.names import Named, Patterns
+from gradvitals.core.tree import flatten
+
+COUNTS = ("size", "nans", "infs", "zeros")
+FIELDS = (*COUNTS, "mean", "std", "min", "max", "abs_mean", "abs_max", "rms", "norm")
+
+
+def _count(limbs: slice, doc: str) -> Any:
+    return property(lambda s: counts.exact(s.packed[..., limbs], backend_of(s.packed)), doc=doc)
+
+
+def _value(column: int, doc: str) -> Any:
+    return property(lambda s: s.packed[..., column][()], doc=doc)
+
+
+class Stats(NamedTuple):
+    """What an array holds. The moments describe its finite values, and are NaN if it has none.
+
+    Each figure is a 0-d array of the input's library, on its device. Complex values count by
+    their magnitudes. The figures share one array, `packed`, whose layout is private.
+    """
+
+    packed: Array
+
+    size = _count(moments.SIZE, "The number of values, finite or not.")
+    nans = _count(moments.NANS, "The number of NaNs.")
+    infs = _count(moments.INFS, "The number of infinities, of either sign.")
+    zeros = _count(moments.ZEROS, "The number of zeros.")
+    mean = _value(moments.MEAN, "The mean.")
+    std = _value(moments.STD, "The population's standard deviation.")
+    min = _value(moments.MIN, "The smallest value.")
+    max = _value(moments.MAX, "The largest value.")
+    abs_mean = _value(moments.ABS_MEAN, "The mean magnitude.")
+    rms = _value(moments.RMS, "The root mean square.")
+
+    @property
+    def abs_max(self) -> Array:
+        """The largest magnitude."""
+        xp = backend_of(self.packed).xp
+        return xp.maximum(xp.abs(self.min), xp.abs(self.max))
+
+    @property
+    @quiet
+    def norm(self) -> Array:
+        """The L2 norm of the finite values, which is 0 for an empty array."""
+        xp = backend_of(self.packed).xp
+        empty = counts.approximate(self.packed[..., moments.SIZE]) == 0
+        return xp.where(empty, 0.0, self.rms * xp.sqrt(moments.finite_count(self.packed)))[()]
+
+    @quiet
+    def merge(self, *others: "Stats") -> "Stats":
+        """The statistics of these arrays taken together.
+
+        >>> float(stats(np.array([1.0, 2.0])).merge(stats(np.array([6.0]))).mean)
+        3.0
+        """
+        parts = flatten([s.packed for s in (self, *others)])
+        records = parts.backend.xp.stack(parts.arrays, axis=-2)
+        return Stats(MOMENTS.merge(records, parts.backend))
+
+    def to_host(self) -> "Stats":
+        """The same statistics in NumPy float64."""
+        return Stats(backend_of(self.packed).to_host(self.packed).astype(np.float64))
+
+    def to_dict(self) -> dict[str, Any]:
+        """The figures as Python numbers. This waits for the device."""
+        host = self.to_host()
+        return {field: getattr(host, field).tolist() for field in FIELDS}
+
+    def __repr__(self) -> str:
+        if getattr(self.packed, "shape", None) != (moments.WIDTH,) or not visible(self.packed):
+            return f"Stats({self.packed!r})"
+        return f"Stats({', '.join(f'{k}={_brief(v)}' for k, v in self.to_dict().items())})"
+
+
+def _brief(value: float) -> str:
+    return str(value) if isinstance(value, int) else f"{value:.4g}"
+
+
+class Summary(Named[Stats]):
+    """An ordered mapping from names to `Stats`."""
+
+    def _wrap(self, row: Array) -> Stats:
+        return Stats(row)
+
+    @property
+    def columns(self) -> Stats:
+        """All the arrays at once: each figure is a vector in the order of the names."""
+        return Stats(self.packed)
+
+    @quiet
+    def total(self) -> Stats:
+        """The statistics of all the arrays taken together."""
+        if not self.names:
+            return Stats(np.array(MOMENTS.of_zeros(0)))
+        return Stats(MOMENTS.merge(self.packed, backend_of(self.packed)))
+
+    def _cells(self, text: Callable[[str], str]) -> list[list[str]]:
+        rows = zip(self.names, *self.columns.to_dict().values(), strict=True)
+        return [["name", *FIELDS], *([text(name), *map(_brief, row)] for name, *row in rows)]
+
+    def __repr__(self) -> str:
+        if not hasattr(self.packed, "shape") or not visible(self.packed):
+            return f"Summary({self.names!r}, {self.packed!r})"
+        cells = self._cells(lambda name: name if name.isprintable() else repr(name))
+        first, *widths = (max(map(len, column)) for column in zip(*cells, strict=True))
+        return "\n".join(
+            "  ".join([name.ljust(first), *map(str.rjust, row, widths)]) for name, *row in cells
+        )
+
+    def _repr_html_(self) -> str:
+        head, *body = self._cells(html.escape)
+        rows = [f"<th>{'</th><th>'.join(head)}</th>"]
+        rows += [f"<td>{'</td><td>'.join(row)}</td>" for row in body]
+        return f"<table><tr>{'</tr><tr>'.join(rows)}</tr></table>"
+
+
+def stats(array: Array, *, axis_name: Any = None) -> Stats:
+    """The statistics of one array.
+
+    >>> s = stats(np.array([1.0, 2.0, np.nan, np.inf]))
+    >>> float(s.mean), int(s.nans), int(s.infs)
+    (1.5, 1, 1)
+    """
+    backend = backend_of(array, "the argument of stats (use summarize for a tree)")
+    return Stats(reduce(MOMENTS, [array], backend.using(axis_name=axis_name))[0, :])
+
+
+def summarize(
+    tree: Any,
+    *,
+    include: Patterns = None,
+    exclude: Patterns = None,
+    compile: bool = False,
+    axis_name: Any = None,
+) -> Summary:
+    """The statistics of each array of a tree, or of each parameter of a module.
+
+    Args:
+        include, exclude: Globs, compiled regexes or functions that choose arrays by name.
+        compile: Run the reduction through `torch.compile`. JAX always compiles it.
+        axis_name: Inside `shard_map` or `pmap`, the axes over which the arrays are split.
+
+    >>> float(summarize({"fc": {"w": np.array([3.0, 4.0])}})["fc.w"].norm.round(9))
+    5.0
+    """
+    leaves = flatten(tree, include, exclude)
+    backend = leaves.backend
+    if leaves.arrays:
+        backend = backend.using(compile=compile, axis_name=axis_name)
+    return Summary(leaves.names, reduce(MOMENTS, leaves.arrays, backend))
+
+
+@quiet
+def ratio(change: Stats, weight: Stats) -> Array:
+    """The RMS of a gradient or an update over the RMS of its weight.
+
+    No epsilon is added. Against an all-zero weight the ratio is inf, or 0 if the change is zero.
+
+    >>> zero, one = stats(np.zeros(2)), stats(np.ones(2))
+    >>> float(ratio(one, zero)), float(ratio(zero, zero))
+    (inf, 0.0)
+    """
+    xp = backend_of(change.packed).xp
+    return xp.where((change.rms == 0) & (weight.rms == 0), 0.0, change.rms / weight.rms)[()]
+
+
+@quiet
+def honest_norm(s: Stats) -> Array:
+    """The norm of all the values: NaN or inf if any of them is."""
+    xp = backend_of(s.packed).xp
+    return xp.where(s.nans > 0, math.nan, xp.where(s.infs > 0, math.inf, s.norm))[()]
+
+
+@quiet
+def rescaled(s: Stats, factor: float) -> Stats:
+    """Host statistics as they would be had the values been multiplied by a positive factor."""
+    packed = s.packed.copy()
+    packed[..., moments.MEAN :] *= factor
+    return Stats(packed)
+
+
+def extrapolated(s: Stats, sizes: Array) -> Stats:
+    """Host statistics of samples, with their counts raised to arrays of the given sizes."""
+    share = sizes / np.maximum(s.size, 1)
+    figures = {field: getattr(s, field) for field in FIELDS}
+    return from_figures(figures | {field: np.round(figures[field] * share) for field in COUNTS})
+
+
+def from_figures(figures: Mapping[str, Array]) -> Stats:
+    """Host statistics, ready to merge, from their figures as a run stores them."""
+    limbs = [counts.split(np.asarray(figures[field]), np.float64, HOST.xp) for field in COUNTS]
+    mean = np.asarray(figures["mean"], np.float64)
+    rest = (figures[field] for field in ("std", "min", "max", "abs_mean", "rms"))
+    values = np.stack([mean, np.zeros_like(mean), *rest], axis=-1)
+    return Stats(np.concatenate([*limbs, values], axis=-1))

@@ -1,0 +1,176 @@
+"""Trees of arrays: find the floating-point leaves, name them, and put new ones in their place."""
+
+import copy
+import warnings
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence, ValuesView
+from dataclasses import dataclass, replace
+from typing import Any
+
+from gradvitals.core.backend import HOST, Array, Backend, Children, find_backend, frameworks
+from gradvitals.core.errors import VitalsWarning, listed
+from gradvitals.core.names import Patterns, select, unsorted
+
+MAX_DEPTH = 100
+ROOT = "array"
+"""The name of an array that is the whole tree."""
+
+_Build = Callable[[Mapping[str, Array]], Any]
+_INERT = (type(None), bool, int, float, complex, str, bytes)
+
+
+@dataclass(frozen=True)
+class Leaves:
+    """The counted arrays of a tree, in its own order."""
+
+    names: list[str]
+    arrays: list[Array]
+    backend: Backend
+    _build: _Build
+
+    def rebuild(self, arrays: Sequence[Array]) -> Any:
+        """The tree with these arrays in place of `self.arrays`, and all else as it was."""
+        return self._build(dict(zip(self.names, arrays, strict=True)))
+
+    def keep(self, positions: Sequence[int]) -> "Leaves":
+        names, arrays = [self.names[i] for i in positions], [self.arrays[i] for i in positions]
+        return replace(self, names=names, arrays=arrays)
+
+    def untied(self) -> "Leaves":
+        """Each tied array once, under its first name.
+
+        JAX arrays are values: `jax.grad` can return one object for two parameters, and both count.
+        """
+        if not self.backend.mutable:
+            return self
+        first: dict[int, int] = {}
+        for position, x in enumerate(self.arrays):
+            first.setdefault(id(x), position)
+        return self if len(first) == len(self.arrays) else self.keep(list(first.values()))
+
+    def as_dict(self) -> dict[str, Array]:
+        return dict(zip(self.names, self.arrays, strict=True))
+
+
+def flatten(
+    tree: Any, include: Patterns = None, exclude: Patterns = None, *, check: bool = True
+) -> Leaves:
+    """Find and name the floating-point arrays of a tree.
+
+    >>> import numpy as np
+    >>> flatten({"fc": [np.ones(2), None, np.arange(3)], "out": np.ones(1)}).names
+    ['fc.0', 'out']
+    """
+    if isinstance(tree, Iterator | ValuesView):
+        tree = materialize(tree)
+    elif tree is not None and find_backend(tree) is None and _children(tree) is None:
+        raise TypeError(
+            f"a {type(tree).__name__} is not a tree of arrays: pass an array, "
+            "dicts, lists and tuples of arrays, a JAX pytree or a torch module"
+        )
+    walk = _Walk()
+    build = walk.visit(tree, "")
+    if len(set(walk.names)) < len(walk.names):
+        twice = [name for name, count in Counter(walk.names).items() if count > 1]
+        raise ValueError(f"two arrays are both named {listed(twice)}: rename one of their keys")
+    leaves = Leaves(
+        walk.names, walk.arrays, walk.backend or HOST, lambda new: _built(build, tree, new)
+    )
+    if include is None and exclude is None:
+        return leaves
+    chosen = set(select(leaves.names, include, exclude, check=check))
+    return leaves.keep([i for i, name in enumerate(leaves.names) if name in chosen])
+
+
+def materialize(items: Any) -> list[Any]:
+    """An iterable as a list, with a warning if it is an iterator that has been used up."""
+    found = list(items)
+    if not found and isinstance(items, Iterator):
+        warnings.warn(
+            "the iterator is empty, probably because it was already used up: "
+            "call model.parameters() again, or keep list(model.parameters())",
+            VitalsWarning,
+            stacklevel=4,
+        )
+    return found
+
+
+def _built(build: _Build | str | None, node: Any, new: Mapping[str, Array]) -> Any:
+    if build is None:
+        return node
+    return new.get(build, node) if isinstance(build, str) else build(new)
+
+
+class _Walk:
+    def __init__(self) -> None:
+        self.names: list[str] = []
+        self.arrays: list[Array] = []
+        self.backend: Backend | None = None
+        self._open: list[int] = []
+
+    def visit(self, node: Any, name: str) -> _Build | str | None:
+        """Collect what is under `node`. Returns how to rebuild it, a leaf's name, or None."""
+        backend = None if type(node) in _INERT else find_backend(node)
+        if backend is not None:
+            return self._leaf(node, name or ROOT, backend) if backend.is_counted(node) else None
+        opened = _children(node)
+        if opened is None:
+            return None
+        if id(node) in self._open:
+            raise ValueError(f"the tree contains itself at {name!r}: remove the cycle")
+        if len(self._open) == MAX_DEPTH:
+            raise ValueError(
+                f"the tree is nested more than {MAX_DEPTH} deep at {name[:60]!r}...: flatten it"
+            )
+        keys, children, rebuild = opened
+        self._open.append(id(node))
+        prefix = f"{name}." if name else ""
+        builds: list[Any] = [None] * len(keys)
+        for i in (len(keys) > 2 and unsorted(tuple(keys))) or range(len(keys)):
+            builds[i] = self.visit(children[i], prefix + keys[i] if keys[i] else name)
+        self._open.pop()
+        if not any(builds):
+            return None
+        return lambda new: rebuild(
+            [_built(b, c, new) for b, c in zip(builds, children, strict=True)]
+        )
+
+    def _leaf(self, x: Array, name: str, backend: Backend) -> str:
+        if backend is not self.backend:
+            if self.backend is not None:
+                raise TypeError(
+                    f"the tree mixes array libraries: {self.names[0]!r} is {self.backend.name}'s "
+                    f"and {name!r} is {backend.name}'s. Convert one, or pass them separately"
+                )
+            self.backend = backend
+        self.names.append(name)
+        self.arrays.append(x)
+        return name
+
+
+def _children(node: Any) -> Children | None:
+    if type(node) in _INERT:
+        return None
+    if type(node) not in (dict, list, tuple):
+        for backend in frameworks():
+            if (opened := backend.children(node)) is not None:
+                return opened
+    if isinstance(node, Mapping):
+        return list(map(str, node)), list(node.values()), lambda new: _like_mapping(node, new)
+    if isinstance(node, tuple) and hasattr(node, "_fields"):
+        return node._fields, node, lambda new: type(node)(*new)
+    if isinstance(node, list | tuple):
+        return list(map(str, range(len(node)))), node, type(node)
+    return None
+
+
+def _like_mapping(node: Any, values: list[Any]) -> Any:
+    items = dict(zip(node, values, strict=True))
+    if type(node) is dict:
+        return items
+    if not isinstance(node, MutableMapping):
+        return type(node)(items)
+    rebuilt = copy.copy(node)
+    for key, value in items.items():
+        rebuilt[key] = value
+    return rebuilt

@@ -1,0 +1,1 @@
+"""Host records in, matplotlib figures and the HTML report out."""

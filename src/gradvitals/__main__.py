@@ -1,0 +1,6 @@
+"""`python -m gradvitals`."""
+
+from gradvitals.cli import main
+
+if __name__ == "__main__":
+    raise SystemExit(main())

@@ -1,0 +1,1 @@
+"""`guard`, which loads PyTorch's adapter when it is called."""

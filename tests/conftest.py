@@ -1,0 +1,17 @@
+import importlib.util
+import os
+
+os.environ.setdefault("WANDB_MODE", "offline")
+os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
+os.environ.setdefault("MPLBACKEND", "agg")
+if "PYTEST_XDIST_WORKER" in os.environ:
+    os.environ.setdefault("OMP_NUM_THREADS", "1")
+
+import pytest
+
+REQUIRED = ["array_api_strict", "equinox", "flax", "jax", "lightning", "optax", "pandas", "playwright", "sklearn", "tensorboard", "torch", "torchmetrics", "transformers", "wandb"]
+
+
+def pytest_sessionstart():
+    if missing := [name for name in REQUIRED if importlib.util.find_spec(name) is None]:
+        raise pytest.UsageError(f"the tests need {', '.join(missing)}: run them with `make test`")

@@ -1,0 +1,1 @@
+"""State and I/O: the monitor, the run store, sinks, diagnosis and comparison."""

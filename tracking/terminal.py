@@ -1,0 +1,34 @@
+"""What all terminal output shares: the console, safe text and the format of numbers."""
+
+import math
+from typing import TextIO
+
+from rich.console import Console
+from rich.text import Text
+
+
+def console(file: TextIO | None = None, *, stderr: bool = False) -> Console:
+    """A console that reads no markup. Piped, it has no colour and does not wrap."""
+    made = Console(file=file, stderr=stderr, markup=False, emoji=False, highlight=False)
+    if not made.is_terminal and not made.is_jupyter:
+        made.width = 1000
+    return made
+
+
+def printable(text: str) -> str:
+    """A user's text with its control characters spelled out, so they cannot steer a terminal."""
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+
+
+def plain(text: str, style: str = "") -> Text:
+    """A user's text as a table cell."""
+    return Text(printable(text), style=style)
+
+
+def number(value: float) -> str:
+    """Three significant digits.
+
+    >>> number(0.012345), number(-3e-9), number(1234.0), number(math.nan)
+    ('0.0123', '-3e-09', '1.23e+03', 'NaN')
+    """
+    return "NaN" if math.isnan(value) else f"{value:.3g}"
