@@ -1,0 +1,115 @@
+"""Flax, linen and nnx: find and name the modules of a model while it runs."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+from gradvitals.core.errors import require
+
+require("flax", "flax")
+
+import jax
+from flax import linen, nnx
+
+from gradvitals.adapters.jax.calls import Session, Shape, joined
+from gradvitals.adapters.jax.patching import Library, Tag
+
+_TAG = "_gradvitals_tag"
+
+
+@contextlib.contextmanager
+def intercepting(session: Session) -> Iterator[None]:
+    with linen.intercept_methods(_Linen(session)), _NNX.intercepting(session):
+        yield
+
+
+class _Linen:
+    """Linen has hooks of its own, and its modules know their paths."""
+
+    def __init__(self, session: Session) -> None:
+        self.session = session
+        self._roots: list[tuple[type, str, Any]] = []
+
+    def __call__(self, run: Callable[..., Any], args: Any, kwargs: Any, context: Any) -> Any:
+        module = context.module
+        if module.scope is None or context.method_name == "setup":
+            return run(*args, **kwargs)
+        if not module.path and not (self._roots and self._roots[-1][0] is type(module)):
+            weights = module.variables.get("params", {})
+            self._roots.append((type(module), self.session.name_stranger(module), weights))
+            try:
+                return self(run, args, kwargs, context)
+            finally:
+                self._roots.pop()
+        if context.method_name != "__call__":
+            return run(*args, **kwargs)
+        _, prefix, weights = self._roots[-1] if self._roots else (None, "", {})
+        name = joined(prefix, *module.path)
+        return self.session.call(name, module, run, args, kwargs, _shapes(module, weights))
+
+
+def _shapes(module: Any, whole: Any) -> tuple[Shape, Shape] | None:
+    """The shape of one of a module's weights in the whole model, and as the module sees it."""
+    own, path = module.variables.get("params"), list(module.path)
+    while isinstance(own, Mapping) and own:
+        path.append(next(iter(own)))
+        own = own[path[-1]]
+    for key in path:
+        whole = whole.get(key) if isinstance(whole, Mapping) else None
+    pairs = zip(jax.tree.leaves(whole), jax.tree.leaves(own), strict=False)
+    return next(((jax.numpy.shape(a), jax.numpy.shape(b)) for a, b in pairs), None)
+
+
+class _Nnx(Library):
+    base = nnx.Module
+
+    def is_layer(self, cls: type) -> bool:
+        return cls not in (nnx.List, nnx.Dict)
+
+    def children(self, node: Any) -> list[tuple[str, Any]]:
+        # A module need not be a pytree.
+        if isinstance(node, nnx.Module):
+            return [(k, x) for k, x in vars(node).items() if not k.startswith("_pytree__")]
+        return super().children(node)
+
+    def tag_of(self, module: Any) -> Tag | None:
+        return vars(module).get(_TAG)
+
+    def run_tagged(self, module: Any, name: str, run: Callable[[Any], Any]) -> Any:
+        # These modules change their own state, so the tags go on them and not on a copy.
+        layers = [pair for pair in self.layers(module, name) if _TAG not in vars(pair[1])]
+        for path, layer in layers:
+            vars(layer)[_TAG] = Tag(path, self.shape(layer))
+        try:
+            return run(module)
+        finally:
+            for _, layer in layers:
+                vars(layer).pop(_TAG, None)
+
+
+_NNX = _Nnx()
+
+
+def detach(tree: Any) -> tuple[Any, Callable[[Any], Any], Callable[[Any], None]] | None:
+    """Make the nnx objects in a tree safe to trace, or return None if it has none.
+
+    Returns their state, a function from a state to the tree with copies of them, and a function
+    that writes a state back to the originals.
+    """
+
+    def is_node(x: Any) -> bool:
+        return isinstance(x, nnx.Pytree | nnx.Variable)
+
+    leaves, structure = jax.tree.flatten(tree, is_leaf=is_node)
+    nodes = [x for x in leaves if is_node(x)]
+    if not nodes:
+        return None
+    graph, state = nnx.split(nodes)
+
+    def attach(state: Any) -> tuple[Any, Callable[[], Any]]:
+        copies = nnx.merge(graph, state, copy=True)
+        remaining = iter(copies)
+        rebuilt = structure.unflatten([next(remaining) if is_node(x) else x for x in leaves])
+        return rebuilt, lambda: nnx.state(copies)
+
+    return state, attach, lambda new: nnx.update(nodes, new)
