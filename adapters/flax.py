@@ -90,26 +90,39 @@ class _Nnx(Library):
 _NNX = _Nnx()
 
 
-def detach(tree: Any) -> tuple[Any, Callable[[Any], Any], Callable[[Any], None]] | None:
-    """Make the nnx objects in a tree safe to trace, or return None if it has none.
+def detach(
+    trees: list[Any],
+) -> tuple[Callable[[], tuple[Any, Callable[[], Any]]], Callable[[Any], None]]:
+    """Let a traced function change the nnx objects in some trees, such as a BatchNorm's averages.
 
-    Returns their state, a function from a state to the tree with copies of them, and a function
-    that writes a state back to the originals.
+    The first function, called inside the trace, gives the trees with copies of those objects and a
+    function that lists what changed in them. The second writes that list to the originals.
     """
 
     def is_node(x: Any) -> bool:
         return isinstance(x, nnx.Pytree | nnx.Variable)
 
-    leaves, structure = jax.tree.flatten(tree, is_leaf=is_node)
-    nodes = [x for x in leaves if is_node(x)]
-    if not nodes:
-        return None
+    found = [[x for x in jax.tree.leaves(tree, is_leaf=is_node) if is_node(x)] for tree in trees]
+    nodes = [node for own in found for node in own]
     graph, state = nnx.split(nodes)
+    before = {path: jax.tree.leaves(value) for path, value in nnx.to_flat_state(state)}
 
-    def attach(state: Any) -> tuple[Any, Callable[[], Any]]:
+    def attach() -> tuple[Any, Callable[[], Any]]:
         copies = nnx.merge(graph, state, copy=True)
         remaining = iter(copies)
-        rebuilt = structure.unflatten([next(remaining) if is_node(x) else x for x in leaves])
-        return rebuilt, lambda: nnx.state(copies)
 
-    return state, attach, lambda new: nnx.update(nodes, new)
+        def changes() -> Any:
+            return nnx.from_flat_state(
+                (path, value)
+                for path, value in nnx.to_flat_state(nnx.state(copies))
+                if list(map(id, jax.tree.leaves(value))) != list(map(id, before.get(path, [])))
+            )
+
+        def copied(tree: Any) -> Any:
+            return jax.tree.map(
+                lambda x: next(remaining) if is_node(x) else x, tree, is_leaf=is_node
+            )
+
+        return [copied(t) if own else t for t, own in zip(trees, found, strict=True)], changes
+
+    return attach, lambda changed: nnx.update(nodes, changed) if changed else None

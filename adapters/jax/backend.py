@@ -40,13 +40,38 @@ jax.tree_util.register_dataclass(
 
 def _on_one_device(arrays: Sequence[Array]) -> bool:
     """Whether the arrays can be reshaped freely. A tracer does not show how it is sharded."""
+    if jax.sharding.get_abstract_mesh().manual_axes:
+        return False
     return jax.device_count() == 1 or all(
         not isinstance(x, jax.core.Tracer) and len(x.sharding.device_set) == 1 for x in arrays
     )
 
 
+def partitioned_freely(function: Callable[..., T], *arrays: Array) -> T:
+    """Call a function with small results, leaving the shardings inside it to the compiler.
+
+    On an explicit mesh JAX refuses operations, such as a scatter, whose sharding it cannot infer.
+    """
+    meshes = (jax.typeof(x).sharding.mesh for x in arrays)
+    mesh = next((mesh for mesh in meshes if mesh.explicit_axes), None)
+    if mesh is None:
+        return function(*arrays)
+    with jax.sharding.use_abstract_mesh(mesh):
+        whole = jax.sharding.PartitionSpec()
+        free = jax.sharding.auto_axes(function, axes=mesh.explicit_axes, out_sharding=whole)
+        result: T = free(*arrays)
+        return result
+
+
 class JaxBackend(Backend):
     mutable = False
+
+    def using(self, *, compile: bool = False, axis_name: Any = None) -> Backend:
+        if axis_name is None:
+            return self
+        from gradvitals.adapters.jax.mapped import MappedBackend
+
+        return MappedBackend(axis_name)
 
     def children(self, node: Any) -> Children | None:
         return pytrees.children(node)
@@ -138,16 +163,26 @@ class JaxBackend(Backend):
         finite = magnitude < _INFINITY
         ordered = jnp.where(bits < 0, -magnitude, magnitude)
         masks = (magnitude > _INFINITY, magnitude == _INFINITY, magnitude == 0)
-        *found, low, high = lax.reduce(
-            (
-                *(mask.astype(jnp.int32) for mask in masks),
-                jnp.where(finite, ordered, _INFINITY),
-                jnp.where(finite, ordered, -_INFINITY),
-            ),
-            tuple(np.int32([0, 0, 0, _INFINITY, -_INFINITY])),
-            lambda a, b: (*map(lax.add, a[:3], b[:3]), lax.min(a[3], b[3]), lax.max(a[4], b[4])),
-            row_axes(x),
+        operands = (
+            *(mask.astype(jnp.int32) for mask in masks),
+            jnp.where(finite, ordered, _INFINITY),
+            jnp.where(finite, ordered, -_INFINITY),
         )
+        if _on_one_device([x]):
+            *found, low, high = lax.reduce(
+                operands,
+                tuple(np.int32([0, 0, 0, _INFINITY, -_INFINITY])),
+                lambda a, b: (
+                    *map(lax.add, a[:3], b[:3]),
+                    lax.min(a[3], b[3]),
+                    lax.max(a[4], b[4]),
+                ),
+                row_axes(x),
+            )
+        else:
+            # Across devices a joint reduction costs five gathers, and these merge into all-reduces.
+            found = [mask.sum(row_axes(x), dtype=jnp.int32) for mask in operands[:3]]
+            low, high = operands[3].min(row_axes(x)), operands[4].max(row_axes(x))
         nans, infs, zeros = (counts.split(count, x.dtype, jnp) for count in found)
         return Census(nans, infs, zeros, _from_ordered(low), _from_ordered(high))
 
@@ -168,7 +203,9 @@ class JaxBackend(Backend):
         return jnp.zeros(length, jnp.int32).at[indices].add(1, mode="promise_in_bounds")
 
     def sample(self, x: Array, stride: int) -> Array | None:
-        return x.reshape(-1)[::stride] if _on_one_device([x]) else None
+        mesh = jax.sharding.get_abstract_mesh()
+        local = _on_one_device([x]) or (not mesh.empty and mesh.are_all_axes_manual)
+        return x.reshape(-1)[::stride] if local else None
 
 
 def _from_ordered(ordered: Array) -> Array:
@@ -183,6 +220,10 @@ def _copy(arrays: list[Array]) -> list[Array]:
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
 def _reduce(reduction: Reduction, one_device: bool, arrays: list[Array]) -> Array:
+    return partitioned_freely(lambda *xs: _reduce_by_shape(reduction, one_device, xs), *arrays)
+
+
+def _reduce_by_shape(reduction: Reduction, one_device: bool, arrays: Sequence[Array]) -> Array:
     """Compile once for each shape, not for each array, and keep temporaries to a block."""
     dtype = BACKEND.widest("real floating", None)
     records, owners = [jnp.zeros((0, len(reduction.of_zeros(0))), dtype)], []

@@ -1,0 +1,98 @@
+"""Reductions inside `shard_map` and `pmap`: each device reduces its shard, and records merge."""
+
+import functools
+import math
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from gradvitals.adapters.jax.backend import JaxBackend
+from gradvitals.core import counts
+from gradvitals.core.backend import Array
+from gradvitals.core.blocks import Reduction
+from gradvitals.core.histogram import TALLY
+
+
+class MappedBackend(JaxBackend):
+    """Reduces arrays that are split over named axes, with one collective for all of them.
+
+    `shard_map` knows which arrays are the same along an axis, and those count once. `pmap`, `vmap`
+    and `check_vma=False` do not, so there every array is taken to be split, unless `replicas` has
+    a true flag in its place.
+    """
+
+    def __init__(self, axis_name: Any, replicas: Array | None = None) -> None:
+        super().__init__(jnp)
+        self.axes = tuple(axis_name) if isinstance(axis_name, tuple | list) else (axis_name,)
+        self.replicas = replicas
+        try:
+            self.devices = math.prod(map(lax.axis_size, self.axes))
+        except NameError:
+            raise ValueError(
+                f"axis_name is {axis_name!r}, but no shard_map or pmap round this call has such "
+                "an axis: name one that it has, or drop axis_name, which jit alone does not need"
+            ) from None
+        self.tracked = {axis for axis in self.axes if axis in _varying(lax.axis_index(axis))}
+
+    def can_branch(self, arrays: Sequence[Array]) -> bool:
+        return False
+
+    def copied_along(self, x: Array) -> list[Hashable]:
+        """The axes along which JAX knows `x` to be replicated."""
+        return [axis for axis in self.axes if axis in self.tracked - _varying(x)]
+
+    def reduce(self, reduction: Reduction, arrays: Sequence[Array]) -> Array:
+        local = super().reduce(reduction, arrays)
+        repeated = jnp.zeros(len(arrays), bool)
+        for axis in self.axes:
+            copied = np.array([axis in self.copied_along(x) for x in arrays])
+            if self.replicas is not None and axis not in self.tracked:
+                copied = copied | self.replicas
+            repeated |= copied & (lax.axis_index(axis) > 0)
+        nothing = jnp.asarray(reduction.of_zeros(0), local.dtype)
+        own = jnp.where(repeated[:, None], nothing, local)
+        if reduction is TALLY:
+            # Tallies only add up, and a copy from every device would be large.
+            limbs = lax.psum(own.astype(jnp.int32), self.axes).reshape(len(arrays), 1, -1, 2)
+            return counts.add(limbs, 1, jnp).reshape(own.shape).astype(own.dtype)
+        return reduction.merge(jnp.moveaxis(self.gather(own), 0, 1), self)
+
+    def gather(self, x: Array) -> Array:
+        """Every device's `x`, stacked. As a sum, JAX knows the result to be the same on all."""
+        places = jnp.arange(self.devices).reshape(-1, *[1] * x.ndim)
+        return lax.psum(jnp.where(places == lax.axis_index(self.axes), x, 0), self.axes)
+
+    def agree(self, arrays: Sequence[Array]) -> Array:
+        """For each array, whether the devices that should hold the same bits do.
+
+        Those are the devices along the axes where it is not known to be split.
+        """
+        sizes = [lax.axis_size(axis) for axis in self.axes]
+        # Inside a shard_map the compiler does not assume that replicas are equal.
+        marks = self.gather(jnp.stack(list(map(_checksum, arrays)))).reshape(*sizes, -1)
+        same = jnp.ones(len(arrays), bool)
+        for position, axis in enumerate(self.axes):
+            split = np.array([axis in _varying(x) for x in arrays])
+            equal = marks == lax.slice_in_dim(marks, 0, 1, axis=position)
+            same &= split | equal.reshape(-1, len(arrays)).all(0)
+        return same
+
+
+def _varying(x: Array) -> frozenset[Hashable]:
+    return frozenset(jax.typeof(x).mat.varying)
+
+
+def _checksum(x: Array) -> Array:
+    """A sum of scrambled bits. It is exact, so the order of the additions does not matter."""
+    parts = [x.real, x.imag] if jnp.iscomplexobj(x) else [x]
+    words = []
+    for part in parts:
+        part = part.astype(jnp.float32) if part.dtype.itemsize < 4 else part
+        bits = lax.bitcast_convert_type(part, jnp.uint32).reshape(-1)
+        mixed = (bits ^ (bits >> 15)) * (2 * lax.iota(jnp.uint32, bits.size) + 1)
+        words.append((mixed ^ (mixed >> 13)).sum(dtype=jnp.uint32))
+    return functools.reduce(jnp.add, words)

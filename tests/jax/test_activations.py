@@ -1,0 +1,151 @@
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from flax import linen as nn
+from flax import nnx
+
+import gradvitals as gv
+from gradvitals.adapters.jax import capture
+from gradvitals.core.tree import flatten
+from tests.jax.models import DEPTH, LIBRARIES, NnxNet, NnxStack, X, build
+
+
+def rows(captured, kind):
+    (found,) = (m for m in captured if m.kind == kind)
+    return gv.Summary(found.names, found.stats)
+
+
+def figures(captured, name):
+    (found,) = (m for m in captured if m.kind == "activation")
+    return dict(zip(found.columns, found.extras[found.names.index(name)].tolist(), strict=True))
+
+
+def assert_describes(stats, values):
+    assert stats.size == values.size
+    got = [stats.mean, stats.std, stats.min, stats.max]
+    expected = [values.mean(), values.std(), values.min(), values.max()]
+    np.testing.assert_allclose(got, expected, atol=1e-5 * np.abs(values).max())
+
+
+def by_hand(weights, library):
+    """The stack's outputs, and their gradients under a sum of squares, in float64."""
+    found = {
+        k.removeprefix("params."): np.float64(v) for k, v in flatten(weights).as_dict().items()
+    }
+
+    def layer(name):
+        kernel = found.get(f"{name}.kernel")
+        return found[f"{name}.weight"].mT if kernel is None else kernel, found[f"{name}.bias"]
+
+    (kernels, biases), (head, bias) = layer("blocks.fc"), layer("head")
+    outputs, x = {}, np.float64(X)
+    for i in range(DEPTH):
+        outputs[f"blocks.{i}.fc"] = x @ kernels[i] + biases[i]
+        outputs[f"blocks.{i}"] = x = np.tanh(outputs[f"blocks.{i}.fc"])
+    outputs["head"] = outputs["output"] = x @ head + bias
+    gradients = dict.fromkeys(["head", "output"], 2 * outputs["head"])
+    back = gradients["head"] @ head.T
+    for i in reversed(range(DEPTH)):
+        gradients[f"blocks.{i}"] = back
+        gradients[f"blocks.{i}.fc"] = back * (1 - outputs[f"blocks.{i}"] ** 2)
+        back = gradients[f"blocks.{i}.fc"] @ kernels[i].T
+    return outputs, gradients
+
+
+@pytest.mark.parametrize("library", LIBRARIES)
+def test_scanned_and_rematerialised_layers_come_one_by_one_with_their_gradients(library):
+    weights, forward = build(library, stacked=True)
+    step = jax.value_and_grad(lambda w, x: (forward(w, x) ** 2).sum())
+    result, captured = jax.jit(capture(step, histograms=False))(weights, X)
+    jax.tree.map(np.testing.assert_array_equal, result, jax.jit(step)(weights, X))
+
+    outputs, gradients = by_hand(weights, library)
+    for kind, expected in (("activation", outputs), ("activation_grad", gradients)):
+        assert list(rows(captured, kind)) == list(outputs)
+        for name, stats in rows(captured, kind).items():
+            assert_describes(stats, expected[name])
+    assert_describes(*rows(captured, "input").values(), X)
+    spread = np.sqrt(outputs["blocks.1"].var(axis=0).mean())
+    assert figures(captured, "blocks.1")["spread"] == pytest.approx(spread, rel=1e-5)
+
+
+def test_units_are_channels_in_equinox_and_a_sigmoid_can_saturate():
+    conv = eqx.nn.Conv1d(1, 4, 1, key=jax.random.key(0))
+    conv = eqx.tree_at(lambda c: c.bias, conv, jnp.array([[50.0], [0], [0], [0]]))
+    model = eqx.nn.Sequential([conv, eqx.nn.Lambda(jax.nn.sigmoid)])
+    run = capture(lambda m: jax.vmap(m, in_axes=1)(X[None, :, :3] / 4), include="layers.1")
+    _, captured = eqx.filter_jit(run)(model)
+    assert figures(captured, "layers.1")["saturated"] == 0.25
+    assert gv.Histogram(captured[-1].histograms[0]).counts.sum() == 6 * 4 * 3
+
+
+def test_a_cell_run_over_time_is_pooled():
+    model, x = nn.RNN(nn.SimpleCell(4)), X.reshape(2, 3, 4)
+    variables = jax.jit(model.init)(jax.random.key(0), x)
+    y, captured = jax.jit(capture(model.apply, include=lambda n: n == "cell"))(variables, x)
+    assert_describes(rows(captured, "activation")["cell"], np.float64(y))
+
+
+def test_a_stack_that_python_loops_over_is_numbered():
+    class Looped(NnxStack):
+        def __call__(self, x):
+            for i in range(DEPTH):
+                x = jax.tree.map(lambda w, i=i: w[i], self.blocks)(x)
+            return x
+
+    _, captured = jax.eval_shape(capture(Looped(), include="*.fc"), X)
+    assert captured[-1].names == ("blocks.0.fc", "blocks.1.fc", "blocks.2.fc")
+
+
+def test_nnx_state_changes_as_it_would_have():
+    def make():
+        rngs = nnx.Rngs(0)
+        return nnx.Sequential(nnx.BatchNorm(4, rngs=rngs), nnx.Dropout(0.5, rngs=rngs))
+
+    step = nnx.value_and_grad(lambda model: model(X).sum())
+    plain, watched = make(), make()
+    expected, _ = nnx.jit(step)(plain)
+    assert nnx.jit(lambda model: capture(step)(model)[0][0])(watched) == expected
+    np.testing.assert_array_equal(watched.layers[0].mean[...], plain.layers[0].mean[...])
+    assert watched.layers[1].rngs.count[...] == 1
+
+
+def test_when_and_branches_leave_empty_rows():
+    model = NnxNet()
+
+    @jax.jit
+    def step(when, branch):
+        def run(model):
+            return jax.lax.cond(branch, lambda: model.head(X), lambda: X[:, :2])
+
+        return rows(capture(run, when=when, histograms=False)(model)[1], "activation")["head"].size
+
+    assert [step(True, True), step(False, True), step(True, False)] == [12, 0, 0]
+    assert capture(model, when=False)(X)[1] == ()
+
+
+def test_a_capture_is_never_silently_empty():
+    model = NnxNet()
+    with pytest.raises(ValueError, match="nothing to capture"):
+        capture(jnp.tanh)(X)
+    with pytest.raises(ValueError, match="Did you mean 'head'"):
+        jax.eval_shape(capture(model, include="haed"), X)
+    with pytest.raises(TypeError, match=r"module\.apply"):
+        capture(nn.Dense(2))
+
+    def looped(model):
+        return model.head(jax.lax.while_loop(lambda x: x.max() > 1, model.stem, X))
+
+    with pytest.warns(gv.VitalsWarning, match="'stem.fc', 'stem' ran inside a while_loop"):
+        jax.eval_shape(capture(looped), model)
+
+
+def test_a_function_that_was_compiled_before_is_still_captured():
+    weights, forward = build("linen")
+    compiled = jax.jit(forward)
+    compiled(weights, X)
+    for _ in range(2):
+        _, captured = jax.eval_shape(capture(compiled), weights, X)
+        assert captured[-1].names == ("stem.fc", "stem", "head", "output")
