@@ -310,6 +310,11 @@ def frameworks() -> Iterator[Backend]:
             yield (sys.modules.get(adapter) or importlib.import_module(adapter)).BACKEND
 
 
+def loaded_class(module: str, name: str) -> Any:
+    """A framework's class for `isinstance`, or no class if the user has not imported it."""
+    return getattr(sys.modules.get(module), name, ())
+
+
 @functools.cache
 def _standard(xp: Any) -> Backend:
     return Backend(xp)

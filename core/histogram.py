@@ -176,6 +176,14 @@ def shifted(tally: Array, factor: float) -> Array:
     return moved
 
 
+def raised(tally: Array, sizes: Array) -> Array:
+    """Host tallies of samples, scaled up to arrays of the given sizes."""
+    seen = tally[..., :ESTIMATED].sum(axis=-1)
+    whole = np.round(tally * (sizes / np.maximum(seen, 1))[..., None]).astype(np.int64)
+    whole[..., ESTIMATED] = np.where(sizes > seen, sizes - seen, 0) + tally[..., ESTIMATED]
+    return whole
+
+
 class Format(NamedTuple):
     """The range of a floating-point format."""
 

@@ -1,5 +1,6 @@
 """The names of a module's parts, the same whether or not it is wrapped."""
 
+import torch
 from torch import Tensor, nn
 
 _WRAPPERS = {"_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module"}
@@ -27,10 +28,22 @@ def named_modules(model: nn.Module) -> dict[str, nn.Module]:
     return {_clean(name): module for name, module in unwrap(model).named_modules()}
 
 
-def named_parameters(model: nn.Module) -> dict[str, nn.Parameter]:
-    """Each parameter once, in the model's order. A lazy one appears when it has values."""
+def compiled_parts(model: nn.Module) -> list[str]:
+    """The names of the outermost modules that are known to be compiled or scripted."""
+    found: list[str] = []
+    root = model.module if isinstance(model, _PARALLEL) else model
+    for name, module in root.named_modules():
+        compiled = "_orig_mod" in module._modules or module._compiled_call_impl is not None
+        inside = any(not outer or _clean(name).startswith(f"{outer}.") for outer in found)
+        if (compiled or isinstance(module, torch.jit.ScriptModule)) and not inside:
+            found.append(_clean(name))
+    return found
+
+
+def named_parameters(model: nn.Module, *, lazy: bool = False) -> dict[str, nn.Parameter]:
+    """Each parameter once, in the model's order. One without values yet comes only with `lazy`."""
     named = unwrap(model).named_parameters()
-    return {_clean(name): p for name, p in named if not nn.parameter.is_lazy(p)}
+    return {_clean(name): p for name, p in named if lazy or not nn.parameter.is_lazy(p)}
 
 
 def named_gradients(model: nn.Module) -> dict[str, Tensor | None]:

@@ -1,0 +1,123 @@
+"""One optimizer's parameters, and what has been seen of their gradients in the present step."""
+
+import dataclasses
+import math
+from collections.abc import Callable, Collection
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from gradvitals.adapters.torch.updates import Weights
+from gradvitals.core.backend import Backend
+from gradvitals.core.measurement import Measurement, measure
+from gradvitals.core.norms import norm_value
+
+
+@dataclasses.dataclass
+class Reading:
+    """The gradients as a backward pass left them: still scaled, and not yet clipped."""
+
+    norm: Any
+    versions: list[tuple[int, int]]
+    measurement: Measurement | None
+
+
+def _versions(grads: Collection[Tensor]) -> list[tuple[int, int]]:
+    return [(id(grad), grad._version) for grad in grads]
+
+
+class Lane:
+    def __init__(self, optimizer: Optimizer, backend: Backend, with_histograms: bool) -> None:
+        self.optimizer, self.backend = optimizer, backend
+        self.params: dict[str, nn.Parameter] = {}
+        self.chosen: set[str] = set()
+        self.optimized: set[int] = set()
+        self.stepped = False
+        """Whether it has made its update in the present step."""
+        self.updating = False
+        """Whether its update has begun, after which a closure's backward passes are not read."""
+        self.reading: Reading | None = None
+        self.weights: Weights | None = None
+        self.backward_passes = 0
+        self.first_norm: Any = None
+        self.carried: Any = None
+        self._with_histograms = with_histograms
+        self._silent_changes = False
+        self._withheld: list[tuple[nn.Parameter, Tensor | None]] = []
+
+    def held(self) -> list[nn.Parameter]:
+        return [p for group in self.optimizer.param_groups for p in group["params"]]
+
+    def grads(self) -> list[Tensor]:
+        return [grad for p in self.params.values() if (grad := p.grad) is not None]
+
+    def norm(self, grads: list[Tensor]) -> Any:
+        return norm_value(grads, self.backend)
+
+    def note_carried(self, fresh: Tensor) -> None:
+        """As the step's first gradient lands, the others show whether they had been zeroed."""
+        others = [p.grad for p in self.held() if p is not fresh and p.grad is not None]
+        self.carried = self.norm(others)
+
+    def read(self, wanted: Callable[[Any], bool]) -> Reading:
+        """Take the norm, and the statistics too if `wanted(norm)`."""
+        grads = self.grads()
+        norm = self.norm(grads)
+        self.reading = Reading(
+            norm, _versions(grads), self.measure_grads() if wanted(norm) else None
+        )
+        return self.reading
+
+    def measure_grads(self) -> Measurement:
+        named = {
+            n: p.grad for n, p in self.params.items() if p.grad is not None and n in self.chosen
+        }
+        return self._measure("grad", named)
+
+    def measure_params(self) -> Measurement:
+        named = self.chosen_params()
+        extras = {
+            "trainable": [float(p.requires_grad) for p in named.values()],
+            "optimized": [float(id(p) in self.optimized) for p in named.values()],
+        }
+        return self._measure("param", named, extras=extras)
+
+    def chosen_params(self) -> dict[str, nn.Parameter]:
+        return {name: p for name, p in self.params.items() if name in self.chosen}
+
+    @torch.no_grad()
+    def _measure(self, kind: str, named: dict[str, Any], **options: Any) -> Measurement:
+        names, arrays = list(named), list(named.values())
+        return measure(
+            kind, names, arrays, self.backend, with_histograms=self._with_histograms, **options
+        )
+
+    def applied_norm(self, reading: Reading, verify: bool) -> Any:
+        """The norm now, which is taken again only if the gradients may have changed."""
+        grads = self.grads()
+        untouched = _versions(grads) == reading.versions
+        if (
+            untouched
+            and not verify
+            and not self._silent_changes
+            and isinstance(reading.norm, float)
+        ):
+            return reading.norm
+        norm = self.norm(grads)
+        # Changes made through `.data` leave no mark. Once one is caught, stop trusting the marks.
+        if untouched and isinstance(norm, float) and norm != reading.norm and not math.isnan(norm):
+            self._silent_changes = True
+        return norm
+
+    def withhold(self) -> None:
+        """Hide the gradients, so that the optimizer changes neither weights nor state."""
+        self._withheld = [(p, p.grad) for p in self.held()]
+        for p, _ in self._withheld:
+            p.grad = None
+
+    def restore(self) -> None:
+        for p, grad in self._withheld:
+            p.grad = grad
+        self._withheld = []

@@ -1,0 +1,61 @@
+"""`watch`, which loads PyTorch's adapter when it is called."""
+
+import os
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, Literal
+
+from gradvitals.core.backend import loaded_class
+
+if TYPE_CHECKING:
+    import torch
+
+    from gradvitals.adapters.torch.watch import Watcher
+
+
+def watch(
+    model: "torch.nn.Module",
+    optimizer: "torch.optim.Optimizer | Sequence[torch.optim.Optimizer]",
+    dir: str | os.PathLike[str],
+    *,
+    scaler: "torch.amp.GradScaler | None" = None,
+    activations: bool = True,
+    input_grads: bool = False,
+    on_nonfinite: Literal["warn", "raise", "skip"] = "warn",
+    replay: bool = False,
+    **options: Any,
+) -> "Watcher":
+    """Record what a PyTorch model's weights, gradients, updates and activations are doing.
+
+    The result is a `Monitor` that counts the steps itself. Gradients are read when the backward
+    pass ends, so they are the accumulated ones before clipping, whoever clips.
+
+    Args:
+        optimizer: One optimizer or several. A step ends when each has made its update.
+        dir: The run's folder.
+        scaler: The loss scaler. Its scale is divided out, and its skipped steps are counted.
+        activations: Whether samples include each module's output and that output's gradient.
+        input_grads: Whether they also include the gradient of each module's input.
+        on_nonfinite: What to do about a gradient that is not finite: "warn" once, "raise"
+            `NonFiniteError`, or "skip" the update. The last two wait for the device on each step.
+        replay: Rerun the first such step under `guard`, to record its origin and save its batch.
+        **options: `update_budget`, the bytes of weights to copy for measuring updates (128 MiB;
+            beyond it the largest arrays are sampled), and the arguments of `Monitor`.
+    """
+    if not isinstance(model, loaded_class("torch.nn", "Module")):
+        raise TypeError(
+            f"watch takes a torch.nn.Module, not a {type(model).__name__}. In JAX use "
+            "gradvitals.adapters.optax.observe, and elsewhere gradvitals.Monitor"
+        )
+    from gradvitals.adapters.torch.watch import Watcher
+
+    return Watcher(
+        model,
+        optimizer,
+        dir,
+        scaler=scaler,
+        activations=activations,
+        input_grads=input_grads,
+        on_nonfinite=on_nonfinite,
+        replay=replay,
+        **options,
+    )

@@ -1,0 +1,40 @@
+"""A monitor's decision of which steps to sample."""
+
+from typing import Any
+
+from gradvitals.core.cadence import check_every, follow_norm, is_due
+
+
+def _pick(condition: Any, yes: Any, no: Any) -> Any:
+    return yes if condition else no
+
+
+class Cadence:
+    def __init__(self, every: int | None) -> None:
+        check_every(every)
+        self.every = every
+        self._peak, self._finite = 0.0, True
+        self._requested = False
+
+    def due(self, step: int) -> bool:
+        return self._requested or bool(is_due(step, self.every))
+
+    def alarming(self, norm: float) -> bool:
+        """Whether a step with this gradient norm should be sampled out of turn."""
+        return self.every is None and follow_norm(self._peak, self._finite, norm, _pick)[2]
+
+    def follow(self, norm: float) -> None:
+        self._peak, self._finite, _ = follow_norm(self._peak, self._finite, norm, _pick)
+
+    def follow_late(self, norm: float) -> None:
+        """Follow a norm that has come from a device, too late for its own step to be sampled."""
+        if self.alarming(norm):
+            self.request()
+        self.follow(norm)
+
+    def request(self) -> None:
+        """Sample the next step, unless the user has fixed the cadence."""
+        self._requested = self.every is None
+
+    def sampled(self) -> None:
+        self._requested = False

@@ -1,0 +1,363 @@
+"""The monitor: takes arrays and numbers from any training loop and writes a run."""
+
+import contextlib
+import operator
+import os
+import time
+import weakref
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Self
+
+from gradvitals.core.measurement import Measurement, measure
+from gradvitals.core.names import Patterns, as_patterns, select
+from gradvitals.core.norms import norm_value
+from gradvitals.core.tree import Leaves, flatten
+from gradvitals.tracking import resources
+from gradvitals.tracking.cadence import Cadence
+from gradvitals.tracking.diagnosis.live import Live
+from gradvitals.tracking.pending import Pending, flat_scalars
+from gradvitals.tracking.ranks import rank_and_world
+from gradvitals.tracking.records import Deferred, Event, Snapshot, build_snapshot
+from gradvitals.tracking.run import Run
+from gradvitals.tracking.sinks import Sink
+from gradvitals.tracking.timeline import Repeat
+from gradvitals.tracking.writer import Writer
+
+if TYPE_CHECKING:
+    from gradvitals.tracking.epochs import EpochTable
+
+
+def check_step(name: str, step: Any) -> int:
+    try:
+        whole = operator.index(step)
+    except TypeError:
+        raise TypeError(f"{name} is {step!r}: pass a whole number, counted from 0") from None
+    if not 0 <= whole < 1 << 62:
+        raise ValueError(f"{name} is {whole}: pass a whole number, counted from 0")
+    return whole
+
+
+class Monitor:
+    """Records a run in a folder, from any trainer and any array library.
+
+    It is live once made; `with` only calls `close`. On an existing folder it continues that run,
+    and steps that are recorded again replace the timeline from there on.
+
+    Args:
+        every: Sample the arrays on multiples of this step. The default samples densely at first,
+            then every 50th step, and at once when the gradient norm jumps or is not finite.
+        start_step: The step at which training resumes.
+        include, exclude: Globs, compiled regexes or functions that choose arrays by name.
+        histograms: Whether samples include histograms.
+        sinks: Where else to send each step. They are closed with the monitor.
+        diagnose: Whether to run the diagnosis live, or a dict of arguments for it.
+        rank, world_size: Which worker this is, if no framework or launcher says. Only rank 0 writes.
+    """
+
+    def __init__(
+        self,
+        dir: str | os.PathLike[str],
+        *,
+        every: int | None = None,
+        start_step: int | None = None,
+        include: Patterns = None,
+        exclude: Patterns = None,
+        histograms: bool = True,
+        sinks: Iterable[Sink] = (),
+        diagnose: bool | Mapping[str, Any] = True,
+        rank: int | None = None,
+        world_size: int | None = None,
+    ) -> None:
+        self.folder = Path(dir).expanduser().absolute()
+        found = rank_and_world()
+        self.rank = found[0] if rank is None else rank
+        self.world_size = found[1] if world_size is None else world_size
+        self._cadence = Cadence(every)
+        self._include = None if include is None else as_patterns(include)
+        self._exclude = as_patterns(exclude)
+        self._histograms = histograms
+        self._described: dict[str, Any] = {}
+        self._told_model = False
+        start = None if start_step is None else check_step("start_step", start_step)
+        sinks = [sinks] if isinstance(sinks, Sink) else list(sinks)
+        for sink in sinks:
+            if not isinstance(sink, Sink) or isinstance(sink, type):
+                raise TypeError(f"{sink!r} is not a sink: pass an object with write and close")
+        live = Live(**({} if diagnose is True else diagnose)) if diagnose is not False else None
+        self._writer = (
+            None if self.rank else Writer(self.folder, start, self.world_size, sinks, live)
+        )
+        self._finalizer = weakref.finalize(self, self._writer.close if self._writer else int)
+
+    # Recording
+
+    def due(self, step: int) -> bool:
+        """Whether `record` will sample this step, so that costly inputs can be left out if not."""
+        return self._cadence.due(step)
+
+    def record(
+        self,
+        step: int,
+        *,
+        params: Any = None,
+        grads: Any = None,
+        updates: Any = None,
+        activations: Any = None,
+        activation_grads: Any = None,
+        grads_applied: Any = None,
+    ) -> None:
+        """Record a step's arrays. Call it on every step: the monitor decides which to sample.
+
+        Args:
+            params: The weights at which the gradients were taken.
+            grads: The whole step's gradient, unscaled and before clipping.
+            updates: The change of the weights.
+            activations, activation_grads: Outputs by layer, batch first and units last.
+            grads_applied: The gradient after clipping, of which only the norm is kept.
+        """
+        self._check_open()
+        step = check_step("step", step)
+        scalars, sample = {}, self.due(step)
+        for key, tree in (("grad/norm", grads), ("grad_applied/norm", grads_applied)):
+            if tree is not None:
+                leaves = flatten(tree).untied()
+                scalars[key] = norm_value(leaves.arrays, leaves.backend)
+        if isinstance(norm := scalars.get("grad/norm"), float):
+            sample = sample or self._cadence.alarming(norm)
+        trees = {
+            "param": params,
+            "grad": grads,
+            "update": updates,
+            "activation": activations,
+            "activation_grad": activation_grads,
+        }
+        given = {kind: tree for kind, tree in trees.items() if tree is not None}
+        self._submit(step, scalars, self._measure(given) if sample else [])
+
+    def write(self, snapshot: Snapshot | Deferred | None) -> None:
+        """Write what an adapter has measured inside a compiled step, if it is new."""
+        self._check_open()
+        if not isinstance(snapshot, Snapshot | None) and not hasattr(snapshot, "resolve"):
+            raise TypeError(
+                f"write takes a snapshot, not a {type(snapshot).__name__}: pass "
+                "gradvitals.adapters.optax.snapshot(opt_state), or use record for arrays"
+            )
+        if (writer := self._writer) is None or snapshot is None:
+            return
+        source: Any = snapshot
+        now = time.time()
+
+        def job() -> None:
+            after = writer.timeline.recorded
+            if isinstance(source, Snapshot):
+                found = [Snapshot(source.step)] if source.step != after else []
+                for copy in found:
+                    copy.absorb(source)
+            else:
+                found = list(source.resolve(after))
+            if not found:
+                writer.timeline.nothing_new()
+            for fresh in found:
+                fresh.time = now
+                if fresh.tables:
+                    fresh.scalars |= resources.memory()
+                writer.record(fresh)
+
+        writer.submit(job)
+
+    def log(self, values: Mapping[str, Any], step: int | None = None) -> None:
+        """Keep numbers, 0-d arrays, and dicts or metric results of those, without waiting for them.
+
+        Nested keys are joined by "/". Without `step` the values go to the current step, and a key
+        logged several times in it, as under accumulation, keeps the mean.
+        """
+        flat = flat_scalars(values)
+        if step is None:
+            self._log(self._current_step(flat), flat, "mean")
+        else:
+            self._log(check_step("step", step), flat, "last")
+
+    def note(self, kind: str, data: Mapping[str, Any], step: int | None = None) -> None:
+        """Keep an event, whose data `Run.events` gives back as JSON would."""
+        self._check_open()
+        at, now = self._current_step(()) if step is None else check_step("step", step), time.time()
+        if (writer := self._writer) is not None:
+            timeline, data = writer.timeline, dict(data)
+
+            def job() -> None:
+                step = timeline.step if at is None else at
+                timeline.add(Snapshot(step, events=[Event(step, kind, data)], time=now))
+
+            writer.submit(job)
+
+    @contextlib.contextmanager
+    def timer(self, name: str, step: int | None = None) -> Iterator[None]:
+        """Log the seconds that a block takes as `time/NAME`, adding up repeats within a step.
+
+        The usual names are step, data, forward, backward and evaluation. So that the time is the
+        work's and not its launch's, a timer waits for the devices at both ends.
+        """
+        at = self._timed_step(name) if step is None else check_step("step", step)
+        start = resources.settled_clock()
+        yield
+        seconds = resources.settled_clock() - start
+        self._log(at, {f"time/{name}": seconds}, "mean" if name == "step" else "sum")
+
+    def batch(self, batch: Any, step: int | None = None) -> None:
+        """Count a batch, or a number of examples, towards `batch/size` and examples a second."""
+        sizes = {"batch/size": float(batch)} if type(batch) is int else resources.batch_sizes(batch)
+        if not sizes:
+            raise TypeError(
+                f"found no array in a batch of type {type(batch).__name__}: "
+                "pass the inputs, or the number of examples"
+            )
+        self._log(
+            self._timed_step("data") if step is None else check_step("step", step), sizes, "sum"
+        )
+
+    def end_epoch(self, epoch: int | None = None, *, show: bool = False) -> "EpochTable | None":
+        """Mark the end of an epoch. With `show`, print its table and return it."""
+        number = None if epoch is None else check_step("epoch", epoch)
+        self.note("epoch", {"epoch": number}, self._last_step())
+        # An epoch shorter than the cadence would otherwise have no sample.
+        self._cadence.request()
+        if not show or self._writer is None:
+            return None
+        try:
+            table = self.run.epoch_table()
+        except (ValueError, KeyError) as error:
+            self._warn("epoch table", f"the epoch's table cannot be shown: {error}")
+            return None
+        table.show()
+        return table
+
+    # Reading and ending
+
+    @property
+    def run(self) -> Run:
+        """The run so far."""
+        self.flush()
+        return Run(self.folder)
+
+    def flush(self) -> None:
+        """Wait until all that has been recorded is saved."""
+        if self._writer is not None and self._finalizer.alive:
+            self._writer.flush()
+
+    def close(self) -> None:
+        """Save what is left, close the sinks and release the folder. Exiting Python does so too."""
+        self._finalizer()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    # For adapters that subclass the monitor
+
+    def _current_step(self, keys: Iterable[str]) -> int | None:
+        """The step for values logged without one. None leaves it to the timeline."""
+        return None
+
+    def _timed_step(self, name: str) -> int | None:
+        return None
+
+    def _last_step(self) -> int | None:
+        return None
+
+    def _check_open(self) -> None:
+        if not self._finalizer.alive:
+            raise ValueError(f"the monitor of {self.folder} is closed: make a new one to continue")
+
+    def _warn(self, topic: str, message: str) -> None:
+        if self._writer is not None:
+            self._writer.warn(topic, message)
+            self._writer.submit(lambda: None)
+
+    def _log(self, step: int | None, scalars: dict[str, Any], repeat: Repeat) -> None:
+        self._check_open()
+        if (writer := self._writer) is not None and scalars:
+            pending, now = Pending(scalars), time.time()
+            writer.submit(lambda: writer.timeline.log(step, pending.result()[0], repeat, now))
+
+    def _submit(
+        self,
+        step: int,
+        scalars: dict[str, Any],
+        measurements: Sequence[Measurement],
+        events: Sequence[Event] = (),
+        order: Sequence[str] | None = None,
+    ) -> None:
+        """Send a step to the writer, in one transfer. `order` is that of the tables' rows."""
+        norm, cadence = scalars.get("grad/norm"), self._cadence
+        late = norm is not None and not isinstance(norm, float)
+        if measurements:
+            cadence.sampled()
+            scalars = scalars | resources.memory()
+        if isinstance(norm, float):
+            cadence.follow(norm)
+        if (writer := self._writer) is None:
+            return
+        pending, now = Pending(scalars, measurements), time.time()
+        events = list(events)
+        if self._described and not self._told_model:
+            self._told_model = True
+            events.append(Event(step, "model", self._described))
+
+        def job() -> None:
+            values, parts = pending.result()
+            if late:
+                cadence.follow_late(values["grad/norm"])
+            snapshot = (
+                build_snapshot(step, parts, values, order) if parts else Snapshot(step, values)
+            )
+            snapshot.events, snapshot.time = list(events), now
+            writer.record(snapshot)
+
+        writer.submit(job)
+
+    def _measure(self, trees: Mapping[str, Any]) -> list[Measurement]:
+        ready = {kind: _as_measurements(tree) for kind, tree in trees.items()}
+        found = {kind: flatten(tree) for kind, tree in trees.items() if ready[kind] is None}
+        if found and not self._described:
+            names = [name for leaves in found.values() for name in leaves.names]
+            select(names, self._include, self._exclude)
+            self._described = {"arrays": describe(next(iter(found.values())))}
+        measurements = [part for parts in ready.values() for part in parts or ()]
+        # jit sorts dicts, so keep to the order in which the names first came.
+        order = {name: i for i, name in enumerate(self._described.get("arrays", ()))}
+        for kind, leaves in found.items():
+            outputs = kind.startswith("activation")
+            arrays = (leaves if outputs else leaves.untied()).as_dict()
+            names = select(list(arrays), self._include, self._exclude, check=False)
+            if not outputs:
+                names.sort(key=lambda name: order.get(name, len(order)))
+            measurements.append(
+                measure(
+                    kind,
+                    names,
+                    [arrays[name] for name in names],
+                    leaves.backend,
+                    with_histograms=self._histograms,
+                    units=[(-1, None)] * len(names) if kind == "activation" else None,
+                )
+            )
+        return measurements
+
+
+def describe(leaves: Leaves) -> dict[str, dict[str, Any]]:
+    """Each array's shape and dtype, for the `model` event."""
+    return {
+        name: {"shape": list(x.shape), "dtype": str(x.dtype).rpartition(".")[2]}
+        for name, x in leaves.as_dict().items()
+    }
+
+
+def _as_measurements(given: Any) -> list[Measurement] | None:
+    """What an adapter has already measured, or None for a tree of arrays."""
+    parts = [given] if isinstance(given, Measurement) else given
+    if isinstance(parts, Sequence) and parts and all(isinstance(p, Measurement) for p in parts):
+        return list(parts)
+    return None

@@ -1,0 +1,79 @@
+"""Values on their way from a device to the host."""
+
+import numbers
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from gradvitals.core.backend import Array, Backend, backend_of, find_backend
+from gradvitals.core.measurement import Measurement
+
+
+def flat_scalars(values: Mapping[Any, Any], prefix: str = "") -> dict[str, Any]:
+    """Logged values under keys joined by "/": floats, or arrays that cannot be read yet."""
+    if not isinstance(values, Mapping) and not hasattr(values, "_asdict"):
+        raise TypeError(f'log takes a dict such as {{"loss": loss}}, not a {type(values).__name__}')
+    flat: dict[str, Any] = {}
+    for name, value in (values if isinstance(values, Mapping) else values._asdict()).items():
+        key = f"{prefix}{name}"
+        if type(value) is float:
+            flat[key] = value
+        elif (backend := find_backend(value)) is not None:
+            flat[key] = _scalar(key, value, backend)
+        elif isinstance(value, numbers.Real):
+            flat[key] = float(value)
+        elif hasattr(value, "compute") and hasattr(value, "merge"):
+            flat |= flat_scalars({name: value.compute()}, prefix)
+        elif hasattr(value, "scalars"):
+            flat |= flat_scalars(value.scalars(), f"{key}/")
+        elif isinstance(value, Mapping) or hasattr(value, "_asdict"):
+            flat |= flat_scalars(value, f"{key}/")
+        else:
+            raise TypeError(
+                f"cannot log {key!r}: it is a {type(value).__name__}. "
+                "Pass a number, a 0-d array, or a dict or metric result of those"
+            )
+    return flat
+
+
+def _scalar(key: str, x: Array, backend: Backend) -> Any:
+    if backend.size(x) != 1:
+        raise ValueError(
+            f"cannot log {key!r}: it has shape {tuple(x.shape)}. "
+            "Reduce it to one number, or record it as an array"
+        )
+    if backend.is_complex(x) or getattr(x.dtype, "kind", "f") in "OSUMm":
+        raise TypeError(f"cannot log {key!r}: it is of type {x.dtype}. Pass a real number")
+    if backend.on_host(x):
+        return float(x.item())
+    return x
+
+
+class Pending:
+    """Starts one transfer for each library. It keeps no array of the caller's."""
+
+    def __init__(
+        self, scalars: Mapping[str, Any], measurements: Sequence[Measurement] = ()
+    ) -> None:
+        self._scalars = dict(scalars)
+        self._fields: list[dict[str, Any]] = [dict(vars(m)) for m in measurements]
+        groups: dict[Backend, list[tuple[dict[str, Any], str]]] = defaultdict(list)
+        for key, value in scalars.items():
+            if type(value) is not float:
+                groups[backend_of(value)].append((self._scalars, key))
+        for fields, measurement in zip(self._fields, measurements, strict=True):
+            for key, value in measurement.arrays().items():
+                if type(value) is not float:
+                    groups[backend_of(value)].append((fields, key))
+        self._transfers = []
+        for backend, slots in groups.items():
+            self._transfers.append((slots, backend.fetch([holder[key] for holder, key in slots])))
+            for holder, key in slots:
+                holder[key] = None
+
+    def result(self) -> tuple[dict[str, float], list[Measurement]]:
+        """Wait for the values."""
+        for slots, wait in self._transfers:
+            for (holder, key), value in zip(slots, wait(), strict=True):
+                holder[key] = value.item() if holder is self._scalars else value
+        return self._scalars, [Measurement(**fields) for fields in self._fields]

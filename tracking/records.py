@@ -1,0 +1,241 @@
+"""Host records: what a step leaves behind, in NumPy."""
+
+import dataclasses
+import functools
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple, Protocol, runtime_checkable
+
+import numpy as np
+
+from gradvitals.core import stats
+from gradvitals.core.backend import HOST, Array, quiet
+from gradvitals.core.blocks import merge_by_owner
+from gradvitals.core.errors import suggestion
+from gradvitals.core.histogram import Histogram, raised, shifted
+from gradvitals.core.measurement import Measurement
+from gradvitals.core.moments import MOMENTS
+from gradvitals.core.stats import FIELDS, Stats, Summary
+
+MODEL = "(model)"
+"""The name of the model's own output among the activations."""
+TOTALLED = ("param", "grad", "update")
+"""The kinds that also have `kind/stat` keys for the whole model."""
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Table(Mapping[str, dict[str, float]]):
+    """Figures of one kind of array at one step: a mapping from each name to its row."""
+
+    names: tuple[str, ...]
+    columns: tuple[str, ...]
+    data: Array
+    """float64, one row for each name."""
+
+    @classmethod
+    def of(cls, names: Iterable[str], columns: Mapping[str, Array]) -> "Table":
+        data = np.stack(list(columns.values()), axis=-1, dtype=np.float64)
+        return cls(tuple(names), tuple(columns), data)
+
+    @classmethod
+    def from_summary(cls, summary: Summary) -> "Table":
+        host = summary.columns.to_host()
+        return cls.of(summary.names, {field: getattr(host, field) for field in FIELDS})
+
+    @functools.cached_property
+    def rows(self) -> dict[str, int]:
+        return {name: row for row, name in enumerate(self.names)}
+
+    def column(self, column: str) -> Array:
+        if column not in self.columns:
+            raise KeyError(f"there is no figure {column!r}. {suggestion(column, self.columns)}")
+        return self.data[:, self.columns.index(column)]
+
+    def as_columns(self) -> dict[str, Array]:
+        return dict(zip(self.columns, self.data.T, strict=True))
+
+    @property
+    def stats(self) -> Stats:
+        """The rows as statistics that merge."""
+        return stats.from_figures(self.as_columns())
+
+    def pick(self, names: Sequence[str]) -> "Table":
+        """The rows of these names, in their order. A name that is absent gets NaNs."""
+        padded = np.concatenate([self.data, np.full((1, len(self.columns)), np.nan)])
+        return Table(tuple(names), self.columns, padded[[self.rows.get(n, -1) for n in names]])
+
+    def nonfinite(self) -> list[str]:
+        """The names of the arrays that hold a NaN or an inf."""
+        return [self.names[i] for i in np.flatnonzero(self.column("nans") + self.column("infs"))]
+
+    def __getitem__(self, name: str) -> dict[str, float]:
+        if name not in self.rows:
+            raise KeyError(f"no array is named {name!r}. {suggestion(name, self.names)}")
+        return dict(zip(self.columns, self.data[self.rows[name]].tolist(), strict=True))
+
+    def __contains__(self, name: object) -> bool:
+        return name in self.rows
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.names)
+
+    def __len__(self) -> int:
+        return len(self.names)
+
+
+class Tallies(NamedTuple):
+    """The histograms of one kind of array at one step, laid out as in `core.histogram`."""
+
+    names: tuple[str, ...]
+    data: Array
+    """int64, one row for each name."""
+
+
+class Event(NamedTuple):
+    """Something that happened at a step, such as `epoch`, `nonfinite`, `finding` or `model`."""
+
+    step: int
+    kind: str
+    data: Mapping[str, Any]
+
+
+@dataclasses.dataclass
+class Snapshot:
+    """All that was recorded at one step."""
+
+    step: int
+    scalars: dict[str, float] = dataclasses.field(default_factory=dict)
+    tables: dict[str, Table] = dataclasses.field(default_factory=dict)
+    histograms: dict[str, Tallies] = dataclasses.field(default_factory=dict)
+    events: list[Event] = dataclasses.field(default_factory=list)
+    time: float = 0.0
+    """Seconds since the Unix epoch."""
+
+    def items(self) -> Iterator[tuple[str, float]]:
+        """Every number, under its key."""
+        yield from self.scalars.items()
+        for kind, table in self.tables.items():
+            for name, row in zip(table.names, table.data.tolist(), strict=True):
+                for column, value in zip(table.columns, row, strict=True):
+                    yield f"{kind}/{name}/{column}", value
+
+    def absorb(self, later: "Snapshot") -> None:
+        """Take in more records of the same step. Where both have one, the later wins."""
+        self.scalars.update(later.scalars)
+        self.tables.update(later.tables)
+        self.histograms.update(later.histograms)
+        self.events += later.events
+        self.time = later.time
+
+
+@runtime_checkable
+class Deferred(Protocol):
+    """Snapshots that may still be on a device."""
+
+    def resolve(self, after: int | None) -> Sequence[Snapshot]:
+        """Wait, on the monitor's thread, and give the steps that follow `after`, in order.
+
+        A source that has gone back to an earlier step gives that step.
+        """
+
+
+@quiet
+def build_snapshot(
+    step: int,
+    measurements: Iterable[Measurement],
+    scalars: Mapping[str, float],
+    order: Sequence[str] | None = None,
+) -> Snapshot:
+    """Pool measurements whose arrays are on the host, and add the ratios and the totals.
+
+    Rows come in the `order` given, and otherwise as they were measured.
+    """
+    snapshot = Snapshot(step)
+    place = {name: i for i, name in enumerate(order or ())}
+    by_kind: dict[str, list[Measurement]] = defaultdict(list)
+    for measurement in measurements:
+        if measurement.names:
+            by_kind[measurement.kind].append(measurement)
+    for kind, parts in by_kind.items():
+        snapshot.tables[kind] = _table(parts, place)
+        if counted := [part for part in parts if part.histograms is not None]:
+            snapshot.histograms[kind] = _tallies(counted, place)
+        if kind in TOTALLED:
+            table = snapshot.tables[kind]
+            total = Summary(table.names, table.stats.packed).total()
+            figures = total.to_dict() | {"norm": stats.honest_norm(total)}
+            snapshot.scalars |= {f"{kind}/{key}": float(value) for key, value in figures.items()}
+            if "estimated" in table.columns:
+                snapshot.scalars[f"{kind}/estimated"] = 1.0
+    snapshot.absorb(ratios(snapshot))
+    snapshot.scalars.update(scalars)
+    return snapshot
+
+
+@quiet
+def ratios(snapshot: Snapshot) -> Snapshot:
+    """The gradient and update tables that can now be given their ratio to the weights."""
+    found = Snapshot(snapshot.step, time=snapshot.time)
+    weights = snapshot.tables.get("param")
+    for kind in ("grad", "update"):
+        table = snapshot.tables.get(kind)
+        if weights is None or table is None or "ratio" in table.columns:
+            continue
+        beside = weights.pick(table.names)
+        found.tables[kind] = Table.of(
+            table.names, table.as_columns() | {"ratio": stats.ratio(table.stats, beside.stats)}
+        )
+        if shared := [name for name in table.names if name in weights]:
+            change, weight = (
+                Summary(shared, t.pick(shared).stats.packed).total() for t in (table, weights)
+            )
+            found.scalars[f"{kind}/ratio"] = float(stats.ratio(change, weight))
+    return found
+
+
+def _owners(
+    parts: Sequence[Measurement], place: Mapping[str, int]
+) -> tuple[tuple[str, ...], list[int]]:
+    measured = [name for part in parts for name in part.names]
+    names = sorted(dict.fromkeys(measured), key=lambda name: place.get(name, len(place)))
+    rows = {name: row for row, name in enumerate(names)}
+    return tuple(names), [rows[name] for name in measured]
+
+
+def _unscale(part: Measurement) -> float:
+    return 1.0 if part.scale is None else float(1 / np.float64(part.scale).reshape(()))
+
+
+def _table(parts: Sequence[Measurement], place: Mapping[str, int]) -> Table:
+    names, owners = _owners(parts, place)
+    records, extras = [], []
+    for part in parts:
+        seen = stats.rescaled(Stats(np.asarray(part.stats, np.float64)), _unscale(part))
+        extra = dict(zip(part.columns, part.extras.T, strict=True)) if part.columns else {}
+        if part.sizes is not None:
+            extra["estimated"] = seen.size < part.sizes
+            seen = stats.extrapolated(seen, np.array(part.sizes))
+        records.append(seen.packed)
+        extras.append(extra)
+    pooled = merge_by_owner(MOMENTS, np.concatenate(records), owners, len(names), HOST)
+    columns = {field: getattr(Stats(pooled), field) for field in FIELDS}
+    # A module that ran several times gets the mean of each further figure.
+    for column in dict.fromkeys(column for extra in extras for column in extra):
+        values = [e.get(column, np.zeros(len(r))) for e, r in zip(extras, records, strict=True)]
+        columns[column] = np.bincount(owners, np.concatenate(values)) / np.bincount(owners)
+    return Table.of(names, columns)
+
+
+def _tally(part: Measurement) -> Array:
+    tally = shifted(Histogram(np.asarray(part.histograms)).tally, _unscale(part))
+    return tally if part.sizes is None else raised(tally, np.array(part.sizes))
+
+
+def _tallies(parts: Sequence[Measurement], place: Mapping[str, int]) -> Tallies:
+    names, owners = _owners(parts, place)
+    rows = np.concatenate([_tally(part) for part in parts])
+    if len(names) == len(owners):
+        return Tallies(names, rows[np.argsort(owners)])
+    pooled = np.zeros((len(names), rows.shape[1]), np.int64)
+    np.add.at(pooled, owners, rows)
+    return Tallies(names, pooled)

@@ -1,0 +1,323 @@
+"""A recorded run, read from its folder."""
+
+import itertools
+import os
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+
+from gradvitals.core.backend import Array
+from gradvitals.core.errors import require, suggestion
+from gradvitals.core.histogram import SLOTS
+from gradvitals.core.noise import noise_scale
+from gradvitals.tracking.frames import Frames, Layout, latest
+from gradvitals.tracking.records import Event, Snapshot, Table
+from gradvitals.tracking.store import FILE, HISTOGRAMS, SCALARS, TABLE
+
+if TYPE_CHECKING:
+    import pandas
+
+    from gradvitals.tracking.epochs import EpochTable
+
+_ACCUMULATED = ("grad/norm", "micro_batches")
+
+
+class Series(NamedTuple):
+    steps: Array
+    values: Array
+
+
+class History(NamedTuple):
+    """Figures of one kind of array over time."""
+
+    steps: Array
+    names: tuple[str, ...]
+    figures: dict[str, Array]
+    """For each figure a matrix `(steps, names)`, NaN where it was not recorded."""
+    present: Array
+    """The same matrix, true where the array was recorded at all."""
+
+
+class Epoch(NamedTuple):
+    number: int
+    first_step: int
+    last_step: int
+
+
+class Run:
+    """A run as it stood when it was loaded. Load it again to see what has been written since."""
+
+    def __init__(
+        self, folder: str | os.PathLike[str], timeline: int = -1, until: int | None = None
+    ) -> None:
+        path = Path(folder).expanduser()
+        self.folder = path.parent if path.name == FILE and path.is_file() else path
+        self._frames = Frames(self.folder.absolute(), timeline, until)
+
+    @property
+    def name(self) -> str:
+        return self.folder.resolve().name
+
+    @property
+    def timelines(self) -> int:
+        """How many timelines there are. Recording steps again starts a new one."""
+        return self._frames.timelines
+
+    @property
+    def kinds(self) -> list[str]:
+        """The kinds of array that were sampled."""
+        return list(dict.fromkeys(layout.kind for layout in self._frames.of(TABLE)))
+
+    def names(self, kind: str) -> tuple[str, ...]:
+        """The arrays of one kind, in the model's order."""
+        layouts = self._frames.of(TABLE, kind)
+        names = dict.fromkeys(name for layout in layouts for name in layout.names)
+        if kind in ("grad", "update"):
+            return tuple(dict.fromkeys([*(n for n in self.names("param") if n in names), *names]))
+        return tuple(names)
+
+    def columns(self, kind: str) -> tuple[str, ...]:
+        """The figures that were recorded for one kind of array."""
+        return tuple(dict.fromkeys(c for lay in self._frames.of(TABLE, kind) for c in lay.columns))
+
+    def scalar_keys(self) -> list[str]:
+        """The keys that belong to no one array: logged values and the whole model's figures."""
+        return list(dict.fromkeys(key for lay in self._frames.of(SCALARS) for key in lay.names))
+
+    def keys(self) -> list[str]:
+        """Every key that `series` takes."""
+        arrays = (
+            f"{layout.kind}/{name}/{column}"
+            for layout in self._frames.of(TABLE)
+            for name in layout.names
+            for column in layout.columns
+        )
+        return list(dict.fromkeys(itertools.chain(self.scalar_keys(), arrays)))
+
+    def __contains__(self, key: str) -> bool:
+        return bool(self._places(key))
+
+    def steps(self, kind: str | None = None) -> Array:
+        """The steps that recorded anything, or those that sampled one kind of array."""
+        layouts = self._frames.layouts if kind is None else self._frames.of(TABLE, kind)
+        return np.unique(np.concatenate([np.empty(0, np.int64), *(lay.steps for lay in layouts)]))
+
+    def series(self, key: str) -> Series:
+        """The steps and values of one key, NaN and inf included."""
+        places = self._places(key)
+        if not places:
+            raise KeyError(f"the run has no key {key!r}. {suggestion(key, self._near(key))}")
+        values = [self._frames.values(layout, place, 1)[:, 0] for layout, place in places]
+        return _series([layout for layout, _ in places], values)
+
+    def times(self) -> Series:
+        """When each step was recorded, in seconds since the Unix epoch."""
+        layouts = self._frames.of(SCALARS)
+        return _series(layouts, [self._frames.times(layout) for layout in layouts])
+
+    def examples(self) -> Series:
+        """How many examples all workers together had seen by the end of each step."""
+        steps, sizes = self.series("batch/size")
+        workers = np.ones(len(steps))
+        for event in self.events("world"):
+            workers[steps >= event.step] = event.data["size"]
+        return Series(steps, np.cumsum(sizes * workers))
+
+    def noise_scale(self, last: int | None = None) -> float:
+        """The gradient noise scale in examples, over all accumulated steps or the `last` few."""
+        if "grad/micro_norm" not in self:
+            raise KeyError(
+                "the noise scale needs 'grad/micro_norm', which watch records when gradients are "
+                "accumulated over two or more micro-batches"
+            )
+        steps, small = (column[-(last or 0) :] for column in self.series("grad/micro_norm"))
+        seen, total = self.examples()
+        whole = np.interp(steps, seen, np.diff(total, prepend=0))
+        big, parts = (s.values[s.steps.searchsorted(steps)] for s in map(self.series, _ACCUMULATED))
+        return float(noise_scale(small, big, whole / parts, whole))
+
+    def table(self, kind: str = "grad", step: int | None = None) -> Table:
+        """The figures of every array of a kind, at the last sample up to `step`."""
+        steps = self._sampled(kind)
+        earlier = steps if step is None else steps[steps <= step]
+        if not len(earlier):
+            raise KeyError(f"{kind!r} was first sampled at step {steps[0]}: pass that or later")
+        frames = self._frames.read(self._frames.of(TABLE, kind), lambda s: s == earlier[-1])
+        return list(frames)[-1].table()
+
+    def tables(self, kind: str, steps: Sequence[int] | None = None) -> Iterator[tuple[int, Table]]:
+        """Each sample of a kind, or those at some steps, read one at a time."""
+        keep = None if steps is None else lambda s: np.isin(s, steps)
+        frames = self._frames.read(self._frames.of(TABLE, kind), keep)
+        for step, group in itertools.groupby(frames, lambda frame: frame.step):
+            yield step, list(group)[-1].table()
+
+    def history(self, kind: str, *figures: str, steps: Sequence[int] | None = None) -> History:
+        """Some figures of every array of a kind, at every sample or at those of some steps."""
+        found, names, columns = self._sampled(kind), self.names(kind), self.columns(kind)
+        if wrong := [figure for figure in figures if figure not in columns]:
+            raise KeyError(f"{kind!r} has no figure {wrong[0]!r}. {suggestion(wrong[0], columns)}")
+        found = found if steps is None else found[np.isin(found, steps)]
+        place = {name: i for i, name in enumerate(names)}
+        present = np.zeros((len(found), len(names)), bool)
+        matrices = {figure: np.full(present.shape, np.nan) for figure in figures}
+        layouts = self._frames.of(TABLE, kind)
+        all_steps, ids = _joined(layouts)
+        current = ids[latest(all_steps, ids)]
+        for layout in layouts:
+            keep = np.isin(layout.frames, current) & np.isin(layout.steps, found)
+            cells = np.ix_(found.searchsorted(layout.steps[keep]), [place[n] for n in layout.names])
+            present[cells] = True
+            if wanted := {f: layout.columns.index(f) for f in figures if f in layout.columns}:
+                first, height = min(wanted.values()), len(layout.names)
+                span = max(wanted.values()) - first + 1
+                block = self._frames.values(layout, first * height, span * height, keep)
+                for figure, column in wanted.items():
+                    matrices[figure][cells] = block.reshape(-1, span, height)[:, column - first]
+        return History(found, names, matrices, present)
+
+    def histograms(
+        self, kind: str, name: str | None = None, steps: Sequence[int] | None = None
+    ) -> Series:
+        """The tallies of one array at each sample, or of all the arrays of a kind together.
+
+        A row is the bins of `gradvitals.core.histogram.EDGES`, then zeros, NaNs, infs, and the
+        number of values that sampling passed over.
+        """
+        layouts = self._frames.of(HISTOGRAMS, kind)
+        if name is not None and not any(name in layout.names for layout in layouts):
+            names = dict.fromkeys(n for layout in layouts for n in layout.names)
+            raise KeyError(f"no {kind!r} histogram is named {name!r}. {suggestion(name, names)}")
+        layouts = [layout for layout in layouts if name is None or name in layout.names]
+        rows = {}
+        for frame in self._frames.read(
+            layouts, None if steps is None else lambda s: np.isin(s, steps)
+        ):
+            names_, data = frame.tallies()
+            rows[frame.step] = data.sum(0) if name is None else data[names_.index(name)].copy()
+        tallies = np.array(list(rows.values()), np.int64).reshape(-1, SLOTS)
+        return Series(np.array(list(rows), np.int64), tallies)
+
+    def events(self, kind: str | None = None) -> list[Event]:
+        return [event for event in self._frames.events if kind in (None, event.kind)]
+
+    @property
+    def model(self) -> dict[str, Any]:
+        """What the adapter knew of the model: `arrays` (shape, dtype) and `modules` (type)."""
+        return {key: value for event in self.events("model") for key, value in event.data.items()}
+
+    def epochs(self) -> list[Epoch]:
+        """The epochs that `Monitor.end_epoch` has marked."""
+        epochs: list[Epoch] = []
+        for event in self.events("epoch"):
+            number, first = (epochs[-1].number + 1, epochs[-1].last_step + 1) if epochs else (0, 0)
+            given = event.data.get("epoch")
+            epochs.append(Epoch(number if given is None else given, first, event.step))
+        return epochs
+
+    def epoch_table(self, epoch: int = -1) -> "EpochTable":
+        """An epoch's pooled figures, layer by layer. Negative numbers count from the last."""
+        from gradvitals.tracking.epochs import epoch_table
+
+        return epoch_table(self, epoch)
+
+    def snapshots(
+        self, steps: Sequence[int] | None = None, *, histograms: bool = True
+    ) -> Iterator[Snapshot]:
+        """Each step's records, or those of some steps, read one at a time."""
+        events: dict[int, list[Event]] = {}
+        for event in self.events():
+            events.setdefault(event.step, []).append(event)
+        layouts = [lay for lay in self._frames.layouts if histograms or lay.form != HISTOGRAMS]
+        frames = self._frames.read(layouts, None if steps is None else lambda s: np.isin(s, steps))
+        for step, group in itertools.groupby(frames, lambda frame: frame.step):
+            snapshot = Snapshot(step, events=events.get(step, []))
+            for frame in group:
+                snapshot.time = frame.time
+                if frame.layout.form == SCALARS:
+                    snapshot.scalars.update(frame.scalars())
+                elif frame.layout.form == TABLE:
+                    snapshot.tables[frame.layout.kind] = frame.table()
+                else:
+                    snapshot.histograms[frame.layout.kind] = frame.tallies()
+            yield snapshot
+
+    def to_pandas(self, keys: Sequence[str] | None = None) -> "pandas.DataFrame":
+        """One row for each step and one column for each key. What was not recorded is NaN."""
+        pd = require("pandas", "pandas")
+        if keys is not None:
+            keys = [keys] if isinstance(keys, str) else keys
+            columns = {key: pd.Series(*self.series(key)[::-1]) for key in keys}
+            frame: pandas.DataFrame = pd.DataFrame(columns).sort_index()
+        else:
+            rows = {s.step: dict(s.items()) for s in self.snapshots(histograms=False)}
+            frame = pd.DataFrame(list(rows.values()), list(rows), self.keys(), dtype=float)
+        return frame.rename_axis("step")
+
+    def __repr__(self) -> str:
+        steps = self.steps()
+        span = f"steps {steps[0]} to {steps[-1]}" if len(steps) else "empty"
+        return f"<Run {str(self.folder)!r}: {span}>"
+
+    def _repr_html_(self) -> str:
+        from gradvitals.tracking.tables import run_html
+
+        return run_html(self)
+
+    def _sampled(self, kind: str) -> Array:
+        steps = self.steps(kind)
+        if not len(steps):
+            raise KeyError(f"the run has no samples of {kind!r}. {suggestion(kind, self.kinds)}")
+        return steps
+
+    def _places(self, key: str) -> list[tuple[Layout, int]]:
+        """The layouts that hold a key, and where in their frames."""
+        places = [
+            (lay, lay.names.index(key)) for lay in self._frames.of(SCALARS) if key in lay.names
+        ]
+        kind, _, rest = key.partition("/")
+        name, _, column = rest.rpartition("/")
+        return places + [
+            (lay, lay.columns.index(column) * len(lay.names) + lay.names.index(name))
+            for lay in self._frames.of(TABLE, kind)
+            if column in lay.columns and name in lay.names
+        ]
+
+    def _near(self, key: str) -> list[str]:
+        """The keys worth comparing with a wrong one. All of them can be too many to be quick."""
+        keys, parts = self.keys(), key.split("/")
+        return [k for k in keys if k.count("/") < 2 or sum(p in k for p in parts) > 1] or keys
+
+
+def _joined(layouts: Sequence[Layout]) -> tuple[Array, Array]:
+    none = np.empty(0, np.int64)
+    steps = np.concatenate([none, *(layout.steps for layout in layouts)])
+    return steps, np.concatenate([none, *(layout.frames for layout in layouts)])
+
+
+def _series(layouts: Sequence[Layout], values: Sequence[Array]) -> Series:
+    steps, ids = _joined(layouts)
+    current = latest(steps, ids)
+    return Series(steps[current], np.concatenate([np.empty(0), *values])[current])
+
+
+def load(folder: str | os.PathLike[str], *, timeline: int = -1, until: int | None = None) -> Run:
+    """Open a run, finished or not.
+
+    Args:
+        timeline: 0 is the run as it was before any step was recorded again; -1 is the present one.
+        until: Leave out the steps after this one.
+    """
+    return Run(folder, timeline, until)
+
+
+def as_run(run: "Run | str | os.PathLike[str]") -> Run:
+    """A run, from itself, its folder or its monitor."""
+    found = getattr(run, "run", run)
+    if isinstance(found, Run):
+        return found
+    if not isinstance(found, str | os.PathLike):
+        raise TypeError(f"a {type(run).__name__} is not a run: pass a Run or the folder of one")
+    return Run(found)

@@ -1,0 +1,217 @@
+"""The monitor's thread: waits for devices, builds snapshots and saves them twice a second."""
+
+import collections
+import errno
+import math
+import os
+import sqlite3
+import threading
+import time
+import warnings
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from gradvitals.core.errors import VitalsWarning
+from gradvitals.core.names import layer_of
+from gradvitals.core.origin import Origin
+from gradvitals.tracking.diagnosis.live import Live
+from gradvitals.tracking.publisher import Publisher
+from gradvitals.tracking.records import Event, Snapshot
+from gradvitals.tracking.run import Run
+from gradvitals.tracking.sinks import Sink
+from gradvitals.tracking.store import Cut, RunError, Store
+from gradvitals.tracking.timeline import Timeline
+
+_INTERVAL = 0.5
+_MOST_JOBS = 20_000
+_MOST_UNSAVED_BYTES = 64 << 20
+
+
+class Writer:
+    """Runs jobs on a `Timeline` in order. Nothing that goes wrong here reaches the training loop,
+    except as a warning."""
+
+    def __init__(
+        self, folder: Path, start: int | None, world: int, sinks: Sequence[Sink], live: Live | None
+    ) -> None:
+        self._folder = folder
+        self._jobs: collections.deque[Callable[[], None]] = collections.deque()
+        self._warnings: collections.deque[str] = collections.deque()
+        self._warned: set[str] = set()
+        self._working = threading.RLock()
+        self._closing = threading.Event()
+        self._process = os.getpid()
+        self._store: Store | None = None
+        self.timeline = Timeline(start, world, self._warnings.append)
+        try:
+            self._open()
+        except (OSError, sqlite3.Error) as error:
+            if isinstance(error, RunError):
+                raise
+            if not _is_full(error):
+                raise RunError(
+                    f"cannot write to {folder} ({error}): pass another folder"
+                ) from error
+            self._cannot_save(error)
+        self._publisher = Publisher(folder, sinks, live, self.keep, self.warn)
+        self._thread = threading.Thread(target=self._run, name="gradvitals-store", daemon=True)
+        self._thread.start()
+
+    def submit(self, job: Callable[[], None]) -> None:
+        self._jobs.append(job)
+        if len(self._jobs) > _MOST_JOBS:
+            self.flush()
+        if self._warnings:
+            self._surface()
+
+    def keep(self, event: Event) -> None:
+        """Store an event that the sinks have already been told of."""
+        self._jobs.append(
+            lambda: self.timeline.unsaved.append(Snapshot(event.step, events=[event]))
+        )
+
+    def warn(self, topic: str, message: str) -> None:
+        """Warn once on a topic, from the user's thread, where their filters and handlers apply."""
+        if topic not in self._warned:
+            self._warned.add(topic)
+            self._warnings.append(message)
+
+    def silence(self, topic: str) -> None:
+        self._warned.add(topic)
+
+    def record(self, snapshot: Snapshot) -> None:
+        """Add a step's arrays, and report the first gradient that is not finite."""
+        if "nonfinite" not in self._warned and not math.isfinite(
+            snapshot.scalars.get("grad/norm", 0)
+        ):
+            told = [Origin.from_dict(e.data) for e in snapshot.events if e.kind == "nonfinite"]
+            loss = self.timeline.open.scalars.get("loss", 0.0)
+            if told or not routine_overflow(snapshot.scalars.get("loss_scale"), loss):
+                origin = told[0] if told else what_is_known(snapshot)
+                if not told:
+                    snapshot.events.append(Event(snapshot.step, "nonfinite", origin.to_dict()))
+                self.warn("nonfinite", str(origin))
+        self.timeline.record(snapshot)
+
+    def flush(self) -> None:
+        self._drain()
+        self._surface()
+
+    def close(self) -> None:
+        if os.getpid() != self._process:
+            return
+        self._closing.set()
+        if threading.current_thread().name.startswith("gradvitals-"):
+            # The garbage collector ran here, in the midst of our own work.
+            threading.Thread(target=self.close).start()
+            return
+        self._thread.join()
+        self._jobs.append(self.timeline.finish)
+        self._drain()
+        self._publisher.close()
+        self._drain()
+        if self.timeline.unsaved:
+            self.warn("lost", f"the last steps could not be saved to {self._folder}")
+        if self._store is not None:
+            self._store.close()
+        self._surface()
+
+    def _surface(self) -> None:
+        while self._warnings:
+            warnings.warn(self._warnings.popleft(), VitalsWarning, stacklevel=5)
+
+    def _open(self) -> Store:
+        self._store = Store(self._folder)
+        self.timeline.continues(Run(self._folder))
+        return self._store
+
+    def _run(self) -> None:
+        while not self._closing.wait(_INTERVAL):
+            self._drain()
+
+    def _drain(self) -> None:
+        with self._working:
+            saved = time.monotonic()
+            for _ in range(len(self._jobs)):
+                try:
+                    self._jobs.popleft()()
+                except Exception as error:
+                    self.warn(
+                        repr(type(error)), f"a record was lost, and training goes on: {error!r}"
+                    )
+                if time.monotonic() - saved > _INTERVAL:
+                    self._save()
+                    saved = time.monotonic()
+            self._save()
+
+    def _save(self) -> None:
+        timeline = self.timeline
+        if timeline.unsaved:
+            try:
+                (self._store or self._open()).commit(timeline.unsaved)
+                timeline.unsaved = []
+            except Exception as error:
+                # A reader that holds the file for a moment is no cause for alarm.
+                if getattr(error, "sqlite_errorcode", None) != sqlite3.SQLITE_BUSY:
+                    self._cannot_save(error)
+                self._shed()
+        if timeline.finished:
+            self._publisher.publish(timeline.finished)
+            timeline.finished = []
+
+    def _cannot_save(self, error: Exception) -> None:
+        message = (
+            f"cannot save to {self._folder} ({error}). Training goes on, and saving is retried"
+        )
+        self.warn("store", message)
+
+    def _shed(self) -> None:
+        """Drop the oldest unsaved steps once they pass the memory allowed to them."""
+        kept: list[Snapshot | Cut] = []
+        used = 0
+        for item in reversed(self.timeline.unsaved):
+            if isinstance(item, Snapshot):
+                arrays = [*item.tables.values(), *item.histograms.values()]
+                used += 1000 + sum(part.data.nbytes for part in arrays)
+            if isinstance(item, Cut) or used < _MOST_UNSAVED_BYTES:
+                kept.append(item)
+            else:
+                self.warn(
+                    "shed", f"{self._folder} stays unwritable, so old steps are being dropped"
+                )
+        self.timeline.unsaved = kept[::-1]
+
+
+def _is_full(error: Exception) -> bool:
+    code = getattr(error, "sqlite_errorcode", 0) & 0xFF
+    return code in (sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR) or getattr(error, "errno", 0) in (
+        errno.ENOSPC,
+        errno.EDQUOT,
+    )
+
+
+def routine_overflow(loss_scale: float | None, loss: float) -> bool:
+    """Whether a gradient that is not finite is only a loss scaler finding its level."""
+    return loss_scale is not None and loss_scale > 1 and math.isfinite(loss)
+
+
+def what_is_known(snapshot: Snapshot) -> Origin:
+    """What a step's own records say of a gradient that is not finite."""
+    step = snapshot.step
+    weights, grads = (snapshot.tables.get(kind) for kind in ("param", "grad"))
+    if weights is not None and (names := weights.nonfinite()):
+        return Origin(
+            phase="optimizer" if step else None,
+            module=layer_of(names[0]),
+            value="nan" if weights.column("nans").any() else "inf",
+            step=max(step - 1, 0),
+            arrays=tuple(names),
+            detail=f"These weights held it when step {step} began, before any gradient did.",
+        )
+    return Origin(
+        value="nan" if math.isnan(snapshot.scalars["grad/norm"]) else "inf",
+        step=step,
+        arrays=tuple(grads.nonfinite()) if grads is not None else (),
+        detail="The gradient is not finite. To find where that began, use gradvitals.guard or "
+        "watch(replay=True) in PyTorch, and find_nonfinite in JAX.",
+    )
