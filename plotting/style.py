@@ -1,0 +1,163 @@
+"""The one style of all figures. Nothing here uses pyplot or changes matplotlib's settings."""
+
+import io
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from matplotlib.artist import Artist
+from matplotlib.axes import Axes
+from matplotlib.axis import Axis
+from matplotlib.backends.backend_agg import FigureCanvasAgg
+from matplotlib.figure import Figure
+from matplotlib.ticker import FuncFormatter, Locator, MaxNLocator, NullLocator
+
+from gradvitals.tracking.terminal import printable
+
+# Okabe and Ito's colours. Vermilion is kept for what is wrong, and always comes with a shape.
+BLUE, ORANGE, GREEN, PINK, SKY = "#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9"
+BAD = "#d55e00"
+# The report swaps these four for the colours of the page's theme.
+INK, MUTED, GRID, PAPER = "#1f2429", "#66707a", "#e3e7eb", "#ffffff"
+COLOURS = (BLUE, ORANGE, GREEN, PINK, SKY, MUTED)
+DASHES = ("-", "--", ":", "-.")
+RAMP = "viridis"
+FONT = 9
+TEXT: dict[str, Any] = {"parse_math": False, "usetex": False}
+"""Keyword arguments for any matplotlib text that holds a user's words."""
+
+
+class NotebookFigure(Figure):
+    """A figure that shows itself in a notebook although pyplot does not know it."""
+
+    def _repr_png_(self) -> bytes:
+        buffer = io.BytesIO()
+        self.savefig(buffer, format="png", dpi=self.dpi, facecolor=PAPER)
+        return buffer.getvalue()
+
+
+def new_figure(size: tuple[float, float]) -> Figure:
+    """An empty figure of this many inches."""
+    figure = NotebookFigure(size, dpi=110, facecolor=PAPER, layout="constrained")
+    FigureCanvasAgg(figure)
+    return figure
+
+
+def dress(ax: Axes) -> Axes:
+    """Give new axes the style."""
+    ax.set_facecolor(PAPER)
+    ax.spines[["top", "right"]].set_visible(False)
+    ax.spines[["left", "bottom"]].set(color=MUTED, linewidth=0.6)
+    ax.tick_params(color=MUTED, labelcolor=INK, labelsize=FONT - 0.5, length=3, width=0.6)
+    ax.grid(visible=False)
+    ax.grid(axis="y", color=GRID, linewidth=0.7, linestyle="-")
+    ax.set_axisbelow(True)
+    for axis in (ax.xaxis, ax.yaxis):
+        axis.label.set(color=INK, fontsize=FONT)
+    return ax
+
+
+def axes(ax: Axes | None, size: tuple[float, float] = (7.5, 4.0)) -> tuple[Figure, Axes]:
+    """The caller's axes, in the caller's style, or else new ones. Their figure comes first."""
+    if ax is None:
+        figure = new_figure(size)
+        return figure, dress(figure.add_subplot())
+    if not isinstance(ax, Axes):
+        raise TypeError(f"ax is a {type(ax).__name__}: pass one matplotlib Axes, or None")
+    return ax.figure.figure, ax
+
+
+def inches(ax: Axes) -> tuple[float, float]:
+    """About how wide and high the axes are, before the layout has been worked out."""
+    dpi = ax.figure.figure.dpi
+    return ax.bbox.width / dpi, ax.bbox.height / dpi
+
+
+def short(text: str, most: int = 40) -> str:
+    """A user's text on one line, with its middle cut out if it is long.
+
+    >>> short("transformer.h.11.attn.weight", 20)
+    'transf…1.attn.weight'
+    """
+    text, head = printable(text), most // 3
+    return text if len(text) <= most else f"{text[:head]}…{text[head + 1 - most :]}"
+
+
+def label(ax: Axes, title: str | None = None, x: str | None = None, y: str | None = None) -> None:
+    """Set the title and the axis labels, as plain text."""
+    if title is not None:
+        room = max(24, int(inches(ax)[0] * 14))
+        colour = ax.xaxis.label.get_color()
+        ax.set_title(
+            short(title, room), loc="left", color=colour, size=FONT + 1, weight="bold", **TEXT
+        )
+    for axis, text in ((ax.xaxis, x), (ax.yaxis, y)):
+        if text is not None:
+            axis.set_label_text(short(text, 60), **TEXT)
+
+
+def name_ticks(axis: Axis, places: Sequence[float], names: Sequence[str], **text: Any) -> None:
+    """Label ticks with names, as plain text."""
+    axis.set_ticks(places, [printable(name) for name in names], size=FONT - 1, **TEXT, **text)
+
+
+def legend(ax: Axes, handles: Sequence[Artist], labels: Sequence[str], **options: Any) -> None:
+    """A legend of plain text. `options` are those of `Axes.legend`."""
+    if not handles:
+        return
+    defaults: dict[str, Any] = {
+        "fontsize": FONT - 0.5,
+        "labelcolor": ax.xaxis.label.get_color(),
+        "facecolor": ax.get_facecolor(),
+        "edgecolor": "none",
+        "framealpha": 0.8,
+        "handlelength": 1.5,
+        "handletextpad": 0.5,
+        "columnspacing": 1.2,
+        "labelspacing": 0.3,
+    }
+    # The labels go in afterwards, since matplotlib drops one that starts with an underscore.
+    made = ax.legend(handles, ["-"] * len(handles), **defaults | options)
+    for text, words in zip(made.get_texts(), labels, strict=True):
+        text.set(text=short(words, 48), **TEXT)
+
+
+def note(ax: Axes, text: str) -> None:
+    """Say in the middle of the axes why they hold so little."""
+    place: dict[str, Any] = {"ha": "center", "va": "center", "transform": ax.transAxes}
+    ax.text(0.5, 0.5, printable(text), color=MUTED, size=FONT, **place, **TEXT)
+
+
+def tick_text(value: float, digits: int = 6) -> str:
+    """A number for an axis.
+
+    >>> tick_text(0.25), tick_text(1e-7), tick_text(-3e12)
+    ('0.25', '1e−7', '−3e12')
+    """
+    text = f"{value + 0.0:.{digits}g}"
+    if value and not 1e-3 <= abs(value) < 1e5:
+        mantissa, _, exponent = f"{value:.{digits - 1}e}".partition("e")
+        text = f"{mantissa.rstrip('0').rstrip('.')}e{int(exponent)}"
+    return text.replace("-", "−")
+
+
+class _Decades(Locator):
+    """Powers of ten. Matplotlib's own locator overflows on ranges as wide as float64's."""
+
+    def __call__(self) -> Sequence[float]:
+        assert self.axis is not None
+        low, high = np.log10(np.clip(sorted(self.axis.get_view_interval()), 1e-307, 1e307))
+        if high - low < 1:
+            return list(MaxNLocator(4, steps=[1, 2, 5, 10]).tick_values(10**low, 10**high))
+        stride = math.ceil((high - low) / 7)
+        powers = [p for p in range(math.floor(low), math.ceil(high) + 1) if p % stride == 0]
+        factors = (1, 2, 5) if high - low < 2 else (1,)
+        return [factor * 10.0**power for power in powers for factor in factors]
+
+
+def log_ticks(axis: Axis) -> None:
+    """Plain ticks for an axis whose scale is logarithmic."""
+    axis.set_major_locator(_Decades())
+    axis.set_minor_locator(NullLocator())
+    axis.set_major_formatter(FuncFormatter(lambda value, _: tick_text(value)))
