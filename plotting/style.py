@@ -2,7 +2,7 @@
 
 import io
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,6 +11,7 @@ from matplotlib.axes import Axes
 from matplotlib.axis import Axis
 from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
 from matplotlib.ticker import FuncFormatter, Locator, MaxNLocator, NullLocator
 
 from gradvitals.tracking.terminal import printable
@@ -24,6 +25,8 @@ COLOURS = (BLUE, ORANGE, GREEN, PINK, SKY, MUTED)
 DASHES = ("-", "--", ":", "-.")
 RAMP = "viridis"
 FONT = 9
+LIMIT = 1e150
+"""Magnitudes are drawn between this and its inverse, as matplotlib's transforms overflow."""
 TEXT: dict[str, Any] = {"parse_math": False, "usetex": False}
 """Keyword arguments for any matplotlib text that holds a user's words."""
 
@@ -84,14 +87,15 @@ def short(text: str, most: int = 40) -> str:
     return text if len(text) <= most else f"{text[:head]}…{text[head + 1 - most :]}"
 
 
-def label(ax: Axes, title: str | None = None, x: str | None = None, y: str | None = None) -> None:
+def label(
+    ax: Axes, title: str | None = None, x: str | None = None, y: str | None = None, pad: float = 6
+) -> None:
     """Set the title and the axis labels, as plain text."""
     if title is not None:
         room = max(24, int(inches(ax)[0] * 14))
-        colour = ax.xaxis.label.get_color()
-        ax.set_title(
-            short(title, room), loc="left", color=colour, size=FONT + 1, weight="bold", **TEXT
-        )
+        font = {"color": ax.xaxis.label.get_color(), "size": FONT + 1, "weight": "bold"} | TEXT
+        # A fixed `y` spares matplotlib a costly search for what the title might overlap.
+        ax.set_title(short(title, room), loc="left", pad=pad, y=1, **font)
     for axis, text in ((ax.xaxis, x), (ax.yaxis, y)):
         if text is not None:
             axis.set_label_text(short(text, 60), **TEXT)
@@ -121,6 +125,28 @@ def legend(ax: Axes, handles: Sequence[Artist], labels: Sequence[str], **options
     made = ax.legend(handles, ["-"] * len(handles), **defaults | options)
     for text, words in zip(made.get_texts(), labels, strict=True):
         text.set(text=short(words, 48), **TEXT)
+
+
+def heading(ax: Axes, title: str, entries: Mapping[str, Artist]) -> None:
+    """A title, and under it a legend that covers none of the data."""
+    widths = [0.45 + 0.066 * len(short(text, 48)) for text in entries]
+
+    def width(columns: int) -> float:
+        return sum(max(part) for part in np.array_split(widths, columns))
+
+    fitting = (n for n in range(len(widths), 1, -1) if width(n) < inches(ax)[0] * 1.05)
+    columns = next(fitting, 1)
+    place = {"loc": "lower left", "bbox_to_anchor": (0, 1), "borderaxespad": 0.3, "borderpad": 0}
+    legend(ax, list(entries.values()), list(entries), ncols=columns, frameon=False, **place)
+    label(ax, title, pad=7 + 11.5 * max(1, math.ceil(len(entries) / columns)))
+
+
+def marks(ax: Axes, places: Any, height: float, marker: str, colour: str, **style: Any) -> Artist:
+    """Markers at a height between 0 and 1, for values that have no place on the y-axis."""
+    style = {"markersize": 6, "markeredgewidth": 0.0 if marker == "X" else 1.1} | style
+    line = Line2D(places, np.full(len(places), height), ls="", marker=marker, c=colour, **style)
+    line.set(transform=ax.get_xaxis_transform(), clip_on=False, zorder=5, in_layout=False)
+    return ax.add_artist(line)
 
 
 def note(ax: Axes, text: str) -> None:
@@ -161,3 +187,18 @@ def log_ticks(axis: Axis) -> None:
     axis.set_major_locator(_Decades())
     axis.set_minor_locator(NullLocator())
     axis.set_major_formatter(FuncFormatter(lambda value, _: tick_text(value)))
+
+
+def linear_ticks(axis: Axis, *, whole: bool = False) -> None:
+    """A few plain ticks, without an offset or a multiplier in the corner."""
+    axis.set_major_locator(
+        MaxNLocator(5, steps=[1, 2, 5, 10], integer=whole, min_n_ticks=2 - whole)
+    )
+    axis.set_major_formatter(FuncFormatter(lambda v, _: _count(v) if whole else tick_text(v, 9)))
+
+
+def _count(value: float) -> str:
+    for size, suffix in ((1e9, "B"), (1e6, "M"), (1e3, "k")):
+        if value >= max(size, 1e4) and value % (size / 100) == 0:
+            return f"{value / size:g}{suffix}"
+    return f"{value:.12g}"

@@ -1,0 +1,79 @@
+"""The x-axis of a plot over time: steps, epochs or examples."""
+
+import math
+from typing import Literal, NamedTuple, TypeAlias
+
+import numpy as np
+from matplotlib.axes import Axes
+
+from gradvitals.core.backend import Array
+from gradvitals.plotting import style
+from gradvitals.tracking.run import Run
+
+Unit: TypeAlias = Literal["steps", "epochs", "examples"]
+_LABELS = {"steps": "step", "epochs": "epochs", "examples": "examples seen"}
+_MOST_BOUNDARIES = 30
+
+
+class Clock(NamedTuple):
+    """Turns a run's steps into positions, by way of some known pairs."""
+
+    unit: Unit
+    steps: Array
+    positions: Array
+    epoch_ends: Array
+    """The last step of each epoch."""
+
+    @classmethod
+    def of(cls, run: Run, unit: Unit = "steps") -> "Clock":
+        if unit not in _LABELS:
+            raise ValueError(f"x is {unit!r}: pass 'steps', 'epochs' or 'examples'")
+        epochs = run.epochs()
+        ends = np.unique([epoch.last_step for epoch in epochs])
+        if unit == "steps":
+            return cls(unit, np.arange(2), np.arange(2), ends)
+        if unit == "examples":
+            if "batch/size" not in run:
+                raise ValueError(
+                    f"the run {run.name!r} has not counted examples: call monitor.batch(inputs) "
+                    "on each step, or pass x='steps'"
+                )
+            steps, seen = run.examples()
+            return cls(unit, np.append(steps[0] - 1, steps), np.append(0, seen), ends)
+        if not epochs:
+            raise ValueError(
+                f"the run {run.name!r} has no epochs: call monitor.end_epoch() after each, "
+                "or pass x='steps'"
+            )
+        first = min(run.steps()[:1].sum(), ends[0])
+        # A run that resumes in a new folder goes on from the number of its first epoch.
+        done = (epochs[0].number if first else 0) + np.arange(len(ends) + 1)
+        return cls(unit, np.append(first - 1, ends), done, ends)
+
+    def __call__(self, steps: Array) -> Array:
+        """Where the ends of these steps lie. Past the known pairs the last pace goes on."""
+        pace = np.diff(self.positions[-2:])[0] / np.diff(self.steps[-2:])[0]
+        beyond = np.maximum(steps - self.steps[-1], 0)
+        return np.interp(steps, self.steps, self.positions) + beyond * pace
+
+    def draw(self, ax: Axes, colour: str = style.MUTED, *, boundaries: bool = True) -> None:
+        """Label the axis and mark where epochs end: each one, or each few if they are many."""
+        style.linear_ticks(ax.xaxis, whole=self.unit != "epochs")
+        text = _LABELS[self.unit]
+        if boundaries and len(self.epoch_ends):
+            stride = math.ceil(len(self.epoch_ends) / _MOST_BOUNDARIES)
+            ax.vlines(
+                self(self.epoch_ends[stride - 1 :: stride]),
+                0,
+                1,
+                transform=ax.get_xaxis_transform(),
+                colors=colour,
+                linestyles=":",
+                linewidth=0.7,
+                alpha=0.6,
+                zorder=1,
+                label="epochs",
+            )
+            if self.unit != "epochs" or stride > 1:
+                text += f" (dotted: every {f'{stride} epochs' if stride > 1 else 'epoch'})"
+        style.label(ax, x=text)

@@ -1,0 +1,182 @@
+"""Values over time, for one run or several."""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from matplotlib.artist import Artist
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
+
+from gradvitals.core.backend import Array
+from gradvitals.core.names import is_bias
+from gradvitals.plotting import panels, style, thinning
+from gradvitals.plotting.clock import Clock, Unit
+from gradvitals.plotting.panels import Keys, Panel
+from gradvitals.tracking.run import Run
+
+_STRETCHES = 400
+_MOST_NAMED = 8
+_LOG_FROM = 100
+"""The ratio of the largest value to the smallest from which the axis is logarithmic."""
+
+
+class Curve(NamedTuple):
+    run: str
+    key: str
+    x: Array
+    y: Array
+
+
+class Curves(NamedTuple):
+    """All that one panel shows."""
+
+    panel: Panel
+    curves: list[Curve]
+    clocks: dict[str, Clock]
+    band: tuple[Array, Array, Array] | None = None
+    """Positions, and the lowest and highest value among the layers at each."""
+
+    @classmethod
+    def of(cls, runs: Mapping[str, Run], panel: Panel, x: Unit = "steps") -> "Curves":
+        clocks = {name: Clock.of(run, x) for name, run in runs.items()}
+        curves, band = [], None
+        for name, run in runs.items():
+            for key in filter(run.__contains__, panel.keys):
+                steps, values = run.series(key)
+                curves.append(Curve(name, key, clocks[name](steps), values))
+            if len(runs) == 1 and panel.keys == ("update/ratio",):
+                band = _ratio_band(run, clocks[name])
+        return cls(panel, curves, clocks, band)
+
+
+def _ratio_band(run: Run, clock: Clock) -> tuple[Array, Array, Array] | None:
+    if "ratio" not in run.columns("update"):
+        return None
+    history = run.history("update", "ratio")
+    # Biases often start at zero, and their ratios would dwarf the rest.
+    ratios = history.figures["ratio"][:, [not is_bias(name) for name in history.names]]
+    ratios = np.where((ratios > 0) & (ratios < style.LIMIT), ratios, np.nan)
+    if ratios.shape[1] < 2 or np.isnan(ratios).all():
+        return None
+    starts = thinning.groups(len(ratios), _STRETCHES)
+    low, high = (pick.reduceat(pick.reduce(ratios, 1), starts) for pick in (np.fmin, np.fmax))
+    return clock(history.steps[starts]), low, high
+
+
+def plot_curves(
+    runs: Mapping[str, Run],
+    keys: Keys = None,
+    *,
+    x: Unit = "steps",
+    log: bool | None = None,
+    ax: Axes | Sequence[Axes] | None = None,
+) -> Figure:
+    """Draw a grid of panels, or draw on the caller's axes."""
+    wanted = panels.resolve(list(runs.values()), keys)
+    given = None if ax is None else [style.axes(a)[1] for a in np.ravel(np.array(ax, object))]
+    if given is not None and len(given) < len(wanted):
+        if keys is not None and len(given) != 1:
+            raise ValueError(
+                f"there are {len(wanted)} panels for {len(given)} axes: pass one Axes for all of "
+                "them, or one for each"
+            )
+        wanted = wanted[: len(given)] if keys is None else [panels.merged(wanted)]
+    found = [Curves.of(runs, p if log is None else p._replace(log=log), x) for p in wanted]
+    targets = given or _grid(len(found))
+    for curves, target in zip(found, targets, strict=False):
+        draw_curves(curves, target)
+    return targets[0].figure.figure
+
+
+def _grid(count: int) -> list[Axes]:
+    if count == 1:
+        return [style.axes(None)[1]]
+    columns = 2 if count in (2, 4) else 3
+    rows = math.ceil(count / columns)
+    figure = style.new_figure((4.4 * columns, 3.1 * rows))
+    return [style.dress(figure.add_subplot(rows, columns, i + 1)) for i in range(count)]
+
+
+def draw_curves(found: Curves, ax: Axes, *, mark: int | None = None) -> None:
+    """Draw one panel. `mark` is a step to point out."""
+    keys = list(dict.fromkeys(curve.key for curve in found.curves))
+    runs = list(found.clocks)
+    finite = np.concatenate([[], *(curve.y[np.isfinite(curve.y)] for curve in found.curves)])
+    log = _is_log(finite, found.panel.log)
+    if log:
+        ax.set_yscale("log")
+        style.log_ticks(ax.yaxis)
+    else:
+        style.linear_ticks(ax.yaxis)
+
+    entries: dict[str, Artist] = {}
+    notes: dict[str, Artist] = {}
+    for curve in found.curves:
+        paint = _paint(runs.index(curve.run), keys.index(curve.key), len(runs), len(keys))
+        text = f"{curve.run}: {curve.key}" if len(runs) > 1 else curve.key
+        notes |= _line(ax, curve, log, label=text, **paint)
+        entries[curve.run if len(runs) > 1 else curve.key] = Line2D([], [], **paint)
+    if len(runs) > 1:
+        entries = {run: Line2D([], [], **_paint(runs.index(run), 0, 2, 1)) for run in entries}
+    if len(entries) > _MOST_NAMED:
+        rest = {f"and {len(entries) - _MOST_NAMED + 1} more": Line2D([], [], ls="")}
+        entries = dict(list(entries.items())[: _MOST_NAMED - 1]) | rest
+    if len(runs) > 1 and len(keys) > 1:
+        for i, key in enumerate(keys[: len(style.DASHES)]):
+            notes[key] = Line2D([], [], color=style.MUTED, linestyle=style.DASHES[i], lw=1.2)
+    elif list(entries) == [found.panel.title]:
+        entries = {}
+    if found.band is not None:
+        entries["layers"] = ax.fill_between(*found.band, color=style.SKY, alpha=0.3, linewidth=0)
+    if mark is not None:
+        at = float(found.clocks[runs[0]](np.array(mark)))
+        notes[f"step {mark}"] = ax.axvline(at, color=style.BAD, ls="--", lw=0.9, zorder=1)
+
+    alike = len({tuple(clock(clock.epoch_ends)) for clock in found.clocks.values()}) == 1
+    for i, clock in enumerate(list(found.clocks.values())[: 1 if alike else None]):
+        clock.draw(ax, style.MUTED if alike else style.COLOURS[i % len(style.COLOURS)])
+    if not len(finite):
+        ax.set_yticks([])
+        style.note(ax, "No finite value" if found.curves else "Nothing was recorded")
+    style.heading(ax, found.panel.title, entries | notes)
+
+
+def _is_log(finite: Array, asked: bool | None) -> bool:
+    positive = finite[finite > 0]
+    if not len(positive) or asked is not None:
+        return bool(asked and len(positive))
+    return bool(finite.min() >= 0 and positive.max() / _LOG_FROM > positive.min())
+
+
+def _paint(run: int, key: int, runs: int, keys: int) -> dict[str, Any]:
+    """Colour tells runs apart if there are several, and otherwise keys."""
+    lap, colour = divmod(run if runs > 1 else key, len(style.COLOURS))
+    dash = style.DASHES[(lap + key * (runs > 1)) % len(style.DASHES)]
+    return {"color": style.COLOURS[colour], "linestyle": dash, "linewidth": 1.2}
+
+
+def _line(ax: Axes, curve: Curve, log: bool, **paint: Any) -> dict[str, Artist]:
+    """Join the values that the axis can show, and mark the others at its edge."""
+    x, y = curve.x, curve.y
+    off_scale = {
+        "NaN": (np.isnan(y), 1.0, "X", style.BAD),
+        "inf": (y == math.inf, 1.0, "^", style.BAD),
+        "−inf": (y == -math.inf, 0.0, "v", style.BAD),
+        "≤ 0": (log & np.isfinite(y) & (y <= 0), 0.0, "o", style.PINK),
+    }
+    shown = ~np.any([mask for mask, *_ in off_scale.values()], axis=0)
+    kept = thinning.extremes(x[shown], y[shown], _STRETCHES)
+    values = np.clip(y[shown][kept], 1 / style.LIMIT if log else -style.LIMIT, style.LIMIT)
+    dots: dict[str, Any] = {"marker": "o", "markersize": 2.8} if len(kept) <= 20 else {}
+    if len(kept) > 300:
+        paint |= {"linewidth": 0.8, "alpha": 0.85}
+    ax.plot(x[shown][kept], values, **paint, **dots)
+    ax.update_datalim([(x[0], 1), (x[-1], 1)], updatey=False)
+    return {
+        text: style.marks(ax, thinning.spaced(x, mask, 100), *look, label=text)
+        for text, (mask, *look) in off_scale.items()
+        if mask.any()
+    }

@@ -1,0 +1,154 @@
+"""How the values of an array are spread over powers of two, over time."""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+from matplotlib.artist import Artist
+from matplotlib.axes import Axes
+from matplotlib.colors import LinearSegmentedColormap, PowerNorm, to_rgba
+from matplotlib.figure import Figure
+
+from gradvitals.core.backend import Array
+from gradvitals.core.errors import listed, suggestion
+from gradvitals.core.histogram import (
+    BINS,
+    EDGES,
+    ESTIMATED,
+    FORMATS,
+    INFS,
+    NANS,
+    ZEROS,
+    shares_lost,
+)
+from gradvitals.plotting import style, thinning
+from gradvitals.plotting.clock import Clock, Unit
+from gradvitals.plotting.heatmap import CELLS_PER_INCH, colour_bar
+from gradvitals.tracking.run import Run
+
+USUAL_FORMATS = ("float16", "float8_e4m3fn")
+_SIDE = BINS // 2
+_LOWEST = round(math.log2(EDGES[_SIDE + 1])) - 1
+"""The exponent at which the innermost bin is drawn. It also holds all that is smaller."""
+_STRETCHES = 80
+# Opacity rather than lightness, so that it reads on any background and one stray value shows.
+_RAMP = LinearSegmentedColormap.from_list("share", [to_rgba("#2b8fd0", a) for a in (0.12, 1)])
+
+
+class Distribution(NamedTuple):
+    key: str
+    x: Array
+    tallies: Array
+    clock: Clock
+
+    @classmethod
+    def of(cls, run: Run, key: str, x: Unit = "steps") -> "Distribution":
+        """`key` is a kind, such as "grad", or a kind and a name, such as "grad/fc1.weight"."""
+        kind, _, name = str(key).partition("/")
+        if kind not in run.kinds or (name and name not in run.names(kind)):
+            known = [*run.kinds, *(f"{k}/{n}" for k in run.kinds for n in run.names(k))]
+            raise KeyError(f"the run has no samples of {key!r}. {suggestion(str(key), known)}")
+        clock, steps = Clock.of(run, x), _telling_steps(run, kind, name)
+        if not len(run.histograms(kind, None, steps[:1] + steps[-1:]).steps):
+            raise ValueError(
+                f"the run has no histograms of {kind!r}: record it with histograms=True"
+            )
+        found, tallies = run.histograms(kind, name or None, steps)
+        return cls(key, clock(found), tallies, clock)
+
+
+def _telling_steps(run: Run, kind: str, name: str) -> list[int]:
+    """Unpacking every histogram is slow, so take each stretch's extremes and first NaN."""
+    history = run.history(kind, "abs_max")
+    columns = [history.names.index(name)] if name else slice(None)
+    present = history.present[:, columns].any(axis=1)
+    steps = history.steps[present]
+    if len(steps) <= 2 * _STRETCHES:
+        return list(steps)
+    peaks = np.nan_to_num(np.fmax.reduce(history.figures["abs_max"][:, columns], axis=1))[present]
+    broken = thinning.nonfinite(run, kind)[:, columns].any(axis=1)[present]
+    kept = steps[thinning.extremes(steps, peaks, _STRETCHES)]
+    return list(np.union1d(kept, thinning.spaced(steps, broken, _STRETCHES)))
+
+
+def plot_distribution(
+    found: Distribution,
+    *,
+    ax: Axes | None = None,
+    signed: bool = False,
+    formats: Sequence[str] = USUAL_FORMATS,
+    title: str | None = None,
+) -> Figure:
+    """Each column is a histogram, with exact zeros in a row of their own."""
+    formats = [formats] if isinstance(formats, str) else formats
+    if unknown := [name for name in formats if name not in FORMATS]:
+        raise ValueError(f"there is no format {unknown[0]!r}: choose from {listed(FORMATS)}")
+    figure, ax = style.axes(ax, (8, 4.6))
+    shares = found.tallies / np.maximum(found.tallies[:, :ESTIMATED].sum(1, keepdims=True), 1)
+    negative, positive = shares[:, _SIDE - 1 :: -1], shares[:, _SIDE:BINS]
+    limits = [v for name in formats for v in (FORMATS[name].smallest, FORMATS[name].largest)]
+    used = [*np.flatnonzero((negative + positive).any(axis=0)), *(np.log2(limits) - _LOWEST)]
+    low = max(int(min(used, default=-_LOWEST)) - 1, 0)
+    high = min(int(max(used, default=-_LOWEST)) + 3, _SIDE)
+
+    # In units of one bin, the zeros' row is centred on 0 and the bins begin at `start`.
+    thick = max(1, (high - low) // (15 if signed else 30))
+    zeros, gap = np.repeat(shares[:, [ZEROS]], thick, 1), np.zeros((len(shares), thick))
+    start = 1.5 * thick
+    if signed:
+        parts = [negative[:, low:high][:, ::-1], gap, zeros, gap, positive[:, low:high]]
+    else:
+        parts = [zeros, gap, (negative + positive)[:, low:high]]
+    top = start + high - low
+    bottom = -top if signed else -thick / 2
+    columns = max(1, int(style.inches(ax)[0] * CELLS_PER_INCH))
+    grid, span = thinning.onto_grid(found.x, np.hstack(parts), columns)
+    peak = max((negative + positive).max(), 0.05)
+    image = ax.imshow(
+        np.where(grid > 0, grid, np.nan).T,
+        cmap=_RAMP,
+        norm=PowerNorm(0.7, 0, peak),
+        extent=(*span, bottom, top),
+        origin="lower",
+        aspect="auto",
+        interpolation="none",
+    )
+    bar = colour_bar(image, ax)
+    style.linear_ticks(bar.yaxis)
+    bar.yaxis.set_major_formatter(lambda share, _: f"{share:.0%}")
+
+    def height(value: float) -> float:
+        return math.copysign(start + math.log2(abs(value)) - _LOWEST - low, value)
+
+    signs = (1, -1) if signed else (1,)
+    first, last = (math.log10(2) * (end + _LOWEST) for end in (low + thick / 2, high))
+    stride = math.ceil((last - first) * len(signs) / 7)
+    powers = [p for p in range(math.ceil(first), math.floor(last) + 1) if p % stride == 0]
+    ticks = [sign * 10.0**power for sign in signs for power in powers]
+    ax.set_yticks([0, *map(height, ticks)], ["0", *map(style.tick_text, ticks)])
+
+    entries: dict[str, Artist] = {}
+    for i, name in enumerate(formats):
+        ends = [height(s * v) for s in signs for v in limits[2 * i : 2 * i + 2]]
+        colour, dash = style.COLOURS[1 + i % 3], style.DASHES[1 + i % 3]
+        for end in ends:
+            line = ax.axhline(end, color=colour, linestyle=dash, linewidth=1.3, label=name)
+        entries[_cost(name, found.tallies[-1])] = line
+    if (broken := found.tallies[:, [NANS, INFS]].any(axis=1)).any():
+        places = thinning.spaced(found.x, broken, 100)
+        entries["NaN or inf"] = style.marks(ax, places, 1.0, "X", style.BAD, label="non-finite")
+    found.clock.draw(ax)
+    ax.set(xlim=span, ylim=(bottom, top))
+    style.label(ax, y="value" if signed else "magnitude")
+    style.heading(ax, title or f"Distribution of {found.key}", entries)
+    return figure
+
+
+def _cost(name: str, tally: Array) -> str:
+    """A format's name, with what a cast would lose at the last sample."""
+    shares = zip(shares_lost(tally, name), ("to 0", "overflow"), strict=True)
+    lost = [
+        f"{'<1%' if share < 0.01 else f'{share:.0%}'} {fate}" for share, fate in shares if share
+    ]
+    return f"{name} range" + (f": {', '.join(lost)}" if lost else "")

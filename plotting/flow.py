@@ -1,0 +1,162 @@
+"""Gradient flow: the mean and largest magnitude of each layer's gradient, in model order."""
+
+import math
+from collections.abc import Collection, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from matplotlib.artist import Artist
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.patches import Patch
+
+from gradvitals.core.backend import Array
+from gradvitals.core.names import Patterns, is_bias, select
+from gradvitals.plotting import style
+from gradvitals.tracking.records import Table
+from gradvitals.tracking.run import Run
+
+_STATES: dict[str, tuple[str, str, dict[str, Any]]] = {
+    "non-finite": ("X", style.BAD, {"markersize": 8}),
+    "zero": ("o", style.PINK, {"markerfacecolor": "none"}),
+    "missing": ("v", style.ORANGE, {}),
+    "frozen": ("s", style.MUTED, {}),
+}
+_MOST_BARS = 100
+_LABEL_PITCH = 0.15  # Inches between upright labels.
+
+
+class Flow(NamedTuple):
+    """One gradient, layer by layer. The magnitudes are NaN where there is nothing to draw."""
+
+    names: tuple[str, ...]
+    mean: Array
+    peak: Array
+    states: Array
+    """For each name "non-finite", "zero", "missing", "frozen" or ""."""
+    step: int | None = None
+
+    @classmethod
+    def of(
+        cls, names: Sequence[str], grads: Table, frozen: Collection[str], step: int | None = None
+    ) -> "Flow":
+        """A name that `grads` lacks is missing, unless it is frozen."""
+        rows = grads.pick(names)
+        conditions = {
+            "non-finite": rows.column("nans") + rows.column("infs") > 0,
+            "frozen": np.array([name in frozen for name in names], bool),
+            "missing": ~(rows.column("size") > 0),
+            "zero": rows.column("abs_max") == 0,
+        }
+        states = np.select(list(conditions.values()), list(conditions), "")
+        drawn = np.isin(states, ["", "non-finite"]) & (rows.column("abs_max") > 0)
+        mean, peak = (np.where(drawn, rows.column(c), np.nan) for c in ("abs_mean", "abs_max"))
+        return cls(tuple(names), mean, peak, states, step)
+
+    @classmethod
+    def from_run(cls, run: Run, step: int | None = None) -> "Flow":
+        """The last sample up to `step`."""
+        sampled = run.steps("grad")
+        if not len(sampled):
+            raise ValueError(
+                f"the run {run.name!r} has no sample of the gradients: train for a step under "
+                "watch, or pass grads= to Monitor.record"
+            )
+        grads = run.table("grad", step)
+        step = int(sampled[-1] if step is None else sampled[sampled <= step][-1])
+        if not (run.steps("param") <= step).any():
+            return cls.of(grads.names, grads, (), step)
+        params = run.table("param", step)
+        frozen = {name for name, row in params.items() if row.get("trainable") == 0}
+        # Trees of weights and of gradients that share no name say nothing about each other.
+        known = params.names if any(name in params for name in grads) else ()
+        return cls.of(list(dict.fromkeys([*known, *grads.names])), grads, frozen, step)
+
+    def choose(self, biases: bool, include: Patterns = None, exclude: Patterns = None) -> "Flow":
+        chosen = set(select(self.names, include, exclude))
+        rows = [i for i, n in enumerate(self.names) if n in chosen and (biases or not is_bias(n))]
+        names = tuple(self.names[i] for i in rows)
+        return Flow(names, self.mean[rows], self.peak[rows], self.states[rows], self.step)
+
+
+def plot_flow(flow: Flow, *, ax: Axes | None = None, epoch: int | None = None) -> Figure:
+    """Draw bars on a log axis, and a mark for each layer that a bar cannot describe."""
+    count = len(flow.names)
+    tall = 4.2 + (count > 8) * min(max(map(len, flow.names), default=0), 36) * 0.04
+    figure, ax = style.axes(ax, (min(max(6.5, 2 + 0.2 * count), 13), tall))
+    ax.set_xlim(-0.6 - count / 200, count - 0.4 + count / 200)
+    entries = _bars(ax, flow)
+    scale = 1 if count <= _MOST_BARS else 0.75
+    for state, (marker, colour, options) in _STATES.items():
+        places = np.flatnonzero(flow.states == state)
+        if not len(places):
+            continue
+        options = options | {"markersize": scale * options.get("markersize", 6), "label": state}
+        height = 0.965 if state == "non-finite" else 0.035
+        entries[f"{state} ({len(places)})"] = style.marks(
+            ax, places, height, marker, colour, **options
+        )
+        edges = np.flatnonzero(np.diff(flow.states == state, prepend=False, append=False))
+        spans = [(start - 0.5, end - start) for start, end in edges.reshape(-1, 2)]
+        tint = {"color": colour, "alpha": 0.16, "linewidth": 0, "zorder": 0}
+        ax.broken_barh(spans, (0, 1), transform=ax.get_xaxis_transform(), **tint)
+    _name_layers(ax, flow)
+    moments = {"epoch": epoch, "step": flow.step}
+    when = "".join(f", {unit} {n}" for unit, n in moments.items() if n is not None)
+    style.heading(ax, f"Gradient flow{when}", entries)
+    style.label(ax, y="|gradient|")
+    return figure
+
+
+def _bars(ax: Axes, flow: Flow) -> dict[str, Artist]:
+    mean, peak = (np.clip(v, 1 / style.LIMIT, style.LIMIT) for v in (flow.mean, flow.peak))
+    drawn = np.isfinite(peak)
+    low, high = np.log10([np.nanmin(mean), np.nanmax(peak)] if drawn.any() else [1e-3, 1])
+    room = max(high - low, 2) * 0.1
+    floor = 10.0 ** (low - max(room, 0.5))
+    ax.set_yscale("log")
+    ax.set_ylim(floor, 10.0 ** (high + room))
+    style.log_ticks(ax.yaxis)
+    if not drawn.any():
+        ax.set_yticks([])
+        unrun = np.isin(flow.states, ["missing", "frozen"]).all()
+        style.note(ax, "No gradients: plot after backward() and before zero_grad()" * unrun.item())
+        return {}
+    entries: dict[str, Artist] = {}
+    for text, values, colour in (("max", peak, style.SKY), ("mean", mean, style.BLUE)):
+        paint: dict[str, Any] = {"color": colour, "alpha": 0.5 if text == "max" else 1}
+        if len(values) <= _MOST_BARS:
+            places = np.flatnonzero(drawn)
+            ax.bar(places, values[drawn] - floor, 0.76, floor, label=text, **paint)
+        else:
+            # The outline keeps a layer visible that is narrower than a pixel.
+            edges = np.arange(len(values) + 1) - 0.5
+            outline = 0.4 * (len(values) > 60 * style.inches(ax)[0])
+            ax.stairs(values, edges, baseline=floor, fill=True, lw=outline, label=text, **paint)
+        entries[f"{text} |gradient|"] = Patch(linewidth=0, **paint)
+    return entries
+
+
+def _name_layers(ax: Axes, flow: Flow) -> None:
+    count, (width, height) = len(flow.names), style.inches(ax)
+    texts = [style.short(name, int(min(max(height * 9, 16), 36))) for name in flow.names]
+    pitch = width / count
+    places = list(range(count))
+    if pitch < _LABEL_PITCH * 0.8:
+        # Where not every layer can be named, those that begin a stretch of trouble come first.
+        gap = math.ceil(_LABEL_PITCH / pitch)
+        begins = np.append(True, flow.states[1:] != flow.states[:-1])
+        notable = [i for state in _STATES for i in np.flatnonzero(begins & (flow.states == state))]
+        free, places = np.ones(count, bool), []
+        for i in [*notable, 0, count - 1, *range(0, count, math.ceil(gap * 1.5))]:
+            if free[i]:
+                places.append(int(i))
+                free[max(i - gap + 1, 0) : i + gap] = False
+        places.sort()
+        style.label(ax, x=f"{count:,} arrays in model order")
+    turn: dict[str, Any] = {}
+    if max(map(len, texts)) * 0.062 > pitch:
+        upright = pitch < 0.24
+        turn = {"rotation": 90 if upright else 40, "ha": "right", "rotation_mode": "anchor"}
+        turn["va"] = "center" if upright else "top"
+    style.name_ticks(ax.xaxis, places, [texts[i] for i in places], **turn)

@@ -1,0 +1,133 @@
+"""One statistic of every layer over time."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+from matplotlib.artist import Artist
+from matplotlib.axes import Axes
+from matplotlib.colors import ListedColormap, LogNorm, Normalize
+from matplotlib.figure import Figure
+from matplotlib.image import AxesImage
+from matplotlib.patches import Patch
+
+from gradvitals.core.backend import Array
+from gradvitals.core.errors import suggestion
+from gradvitals.core.names import Patterns, is_bias, select
+from gradvitals.core.units import UNIT_FIGURES
+from gradvitals.plotting import style, thinning
+from gradvitals.plotting.clock import Clock, Unit
+from gradvitals.tracking.run import Run
+
+CELLS_PER_INCH = 50
+"""Few enough that each cell gets a pixel of its own."""
+_SHARES = frozenset(UNIT_FIGURES) - {"spread"}
+
+
+class Heatmap(NamedTuple):
+    key: str
+    names: list[str]
+    x: Array
+    values: Array
+    """`(samples, names)`, NaN where there is no value."""
+    broken: Array
+    """The same matrix, true where the array held a NaN or an inf."""
+    clock: Clock
+
+    @classmethod
+    def of(
+        cls,
+        run: Run,
+        key: str,
+        x: Unit = "steps",
+        biases: bool = True,
+        include: Patterns = None,
+        exclude: Patterns = None,
+    ) -> "Heatmap":
+        known = [f"{kind}/{column}" for kind in run.kinds for column in run.columns(kind)]
+        if key not in known:
+            raise KeyError(
+                f"{key!r} is no statistic of this run's layers: pass a kind and a figure, such as "
+                f"'grad/rms'. {suggestion(str(key), known)}"
+            )
+        kind, _, figure = key.partition("/")
+        clock, history = Clock.of(run, x), run.history(kind, figure)
+        chosen = set(select(history.names, include, exclude))
+        rows = [
+            i for i, n in enumerate(history.names) if n in chosen and (biases or not is_bias(n))
+        ]
+        if not rows:
+            raise ValueError("no array is left to draw: loosen include, exclude or biases")
+        names, broken = [history.names[i] for i in rows], thinning.nonfinite(run, kind)[:, rows]
+        values = history.figures[figure][:, rows]
+        return cls(key, names, clock(history.steps), values, broken, clock)
+
+
+def plot_heatmap(
+    found: Heatmap, *, ax: Axes | None = None, log: bool | None = None, title: str | None = None
+) -> Figure:
+    """Where several samples or layers share a cell, it shows the one of largest magnitude."""
+    count = len(found.names)
+    figure, ax = style.axes(ax, (9, min(max(3, 1.6 + 0.17 * count), 8)))
+    width, height = style.inches(ax)
+    starts = thinning.groups(count, max(1, int(height * CELLS_PER_INCH)))
+
+    def cells(matrix: Array) -> tuple[Array, tuple[float, float]]:
+        grid, span = thinning.onto_grid(found.x, matrix, max(1, int(width * CELLS_PER_INCH)))
+        return thinning.strongest(grid, starts, axis=1).T, span
+
+    values, span = cells(found.values)
+    broken = cells(found.broken.astype(np.float32))[0] > 0
+    norm, ramp = _scale(values, found.key, log)
+    logarithmic = isinstance(norm, LogNorm)
+    zero = logarithmic & (values <= 0) & ~broken
+    place: dict[str, Any] = {"extent": (*span, count - 0.5, -0.5), "aspect": "auto"}
+    place |= {"interpolation": "none", "origin": "upper"}
+    shown = np.where(zero | broken, np.nan, np.clip(values, norm.vmin, norm.vmax))
+    image = ax.imshow(shown, norm=norm, cmap=ramp, **place)
+
+    entries: dict[str, Artist] = {}
+    if zero.any() or broken.any():
+        states = np.where(broken, 1, np.where(zero, 0, np.nan))
+        ax.imshow(states, cmap=ListedColormap(["#b4bbc2", style.BAD]), vmin=0, vmax=1, **place)
+    if broken.any():
+        places = thinning.spaced(found.x, found.broken.any(axis=1), 100)
+        entries["NaN or inf"] = style.marks(ax, places, 1.0, "X", style.BAD, label="non-finite")
+    if zero.any():
+        entries["zero" if np.nanmin(values) == 0 else "≤ 0"] = Patch(color="#b4bbc2")
+    if np.isfinite(shown).any():
+        bar = colour_bar(image, ax)
+        (style.log_ticks if logarithmic else style.linear_ticks)(bar.yaxis)
+
+    named = np.unique(np.linspace(0, count - 1, min(count, max(2, int(height / 0.125)))).round())
+    room = int(min(max(width * 5, 16), 40))
+    texts = [style.short(found.names[int(i)], room) for i in named]
+    style.name_ticks(ax.yaxis, named.tolist(), texts)
+    ax.grid(visible=False)
+    found.clock.draw(ax, style.PAPER)
+    ax.set_xlim(*span)
+    style.heading(ax, title or f"{found.key} by layer", entries)
+    return figure
+
+
+def colour_bar(image: AxesImage, ax: Axes) -> Axes:
+    """A slim scale beside the axes."""
+    bar = ax.figure.colorbar(image, cax=ax.inset_axes((1.025, 0, 0.025, 1)))
+    bar.ax.spines[:].set_visible(False)
+    colour = ax.xaxis.label.get_color()
+    bar.ax.tick_params(labelsize=style.FONT - 1, labelcolor=colour, color=style.MUTED, length=2)
+    return bar.ax
+
+
+def _scale(values: Array, key: str, log: bool | None) -> tuple[Normalize, str]:
+    finite = np.clip(values[np.isfinite(values)], -style.LIMIT, style.LIMIT)
+    positive = np.maximum(finite[finite > 0], 1 / style.LIMIT)
+    if log is None and key.partition("/")[2] in _SHARES:
+        return Normalize(0, 1), style.RAMP
+    low, high = (finite.min(), finite.max()) if len(finite) else (0, 0)
+    if len(positive) and (log or (log is None and low >= 0 and high > 20 * positive.min())):
+        return LogNorm(min(positive.min(), positive.max() / 2), positive.max()), style.RAMP
+    if low < 0 < high:
+        return Normalize(-max(-low, high), max(-low, high)), "PuOr_r"
+    if low == high:
+        low, high = sorted((0, high or 1))
+    return Normalize(low, high), style.RAMP

@@ -1,0 +1,123 @@
+"""Which of a run's keys belong together in one panel of curves."""
+
+import fnmatch
+import re
+from collections.abc import Callable, Iterable, Sequence
+from typing import NamedTuple, TypeAlias
+
+from gradvitals.core.errors import suggestion
+from gradvitals.tracking.records import TOTALLED
+from gradvitals.tracking.run import Run
+
+Keys: TypeAlias = str | Iterable[str | Iterable[str]] | None
+
+
+class Panel(NamedTuple):
+    title: str
+    keys: tuple[str, ...]
+    log: bool | None = None
+    """None leaves the scale to the values."""
+
+
+_RESOURCES = ("time", "examples_per_second", "memory")
+_BOOKKEEPING = re.compile(
+    rf"({'|'.join((*TOTALLED, *_RESOURCES, 'grad_applied', 'batch'))})/.*|micro_batches|epoch",
+    re.DOTALL,
+)
+
+
+def _says(*words: str) -> Callable[[str], bool]:
+    """A test for a word of a logged key, as in `val_loss`, `train/loss` and `trainLoss`."""
+    word = re.compile(rf"(?<![a-z])({'|'.join(words)})(?![a-z])")
+
+    def test(key: str) -> bool:
+        parted = re.sub(r"(?<=[a-z])(?=[A-Z])", "_", key).lower()
+        return bool(word.search(parted)) and not _BOOKKEEPING.fullmatch(key)
+
+    return test
+
+
+def _like(*globs: str) -> Callable[[str], bool]:
+    return lambda key: any(fnmatch.fnmatchcase(key, glob) for glob in globs)
+
+
+_LEARNING: dict[str, tuple[str, Callable[[str], bool], bool | None]] = {
+    "loss": ("Loss", _says("loss(?!.?scale)", "losses", "nll"), None),
+    "accuracy": ("Accuracy", _says("acc", "accuracy", "top.?[15]"), False),
+    "grad_norm": ("Gradient norm", _like("grad/norm", "grad_applied/norm"), None),
+    "weight_norm": ("Weight norm", _like("param/norm"), None),
+    "weights": ("Weights", _like("param/max", "param/mean", "param/min"), False),
+    "ratios": ("Update / weight ratio", _like("update/ratio"), True),
+    "update_norm": ("Update norm", _like("update/norm"), None),
+    "updates": ("Updates", _like("update/max", "update/mean", "update/min"), False),
+    "lr": ("Learning rate", _says("lr", "learning.rate"), False),
+}
+_TIMING: dict[str, tuple[str, Callable[[str], bool], bool | None]] = {
+    "time": ("Time (seconds)", _like("time/*"), None),
+    "throughput": ("Examples a second", _like("examples_per_second/*"), False),
+    "memory": ("Memory (bytes)", _like("memory/*"), False),
+}
+_NAMED = _LEARNING | _TIMING
+
+
+def _scalar_keys(runs: Iterable[Run]) -> list[str]:
+    return list(dict.fromkeys(key for run in runs for key in run.scalar_keys()))
+
+
+def _named(names: Iterable[str], keys: Sequence[str]) -> list[Panel]:
+    groups = (_NAMED[name] for name in names)
+    panels = (Panel(title, tuple(filter(test, keys)), log) for title, test, log in groups)
+    return [panel for panel in panels if panel.keys]
+
+
+def learning(runs: Iterable[Run]) -> list[Panel]:
+    """The usual panels, as far as the runs have their keys."""
+    return _named(_LEARNING, _scalar_keys(runs))
+
+
+def timing(runs: Iterable[Run]) -> list[Panel]:
+    return _named(_TIMING, _scalar_keys(runs))
+
+
+def others(runs: Sequence[Run]) -> list[Panel]:
+    """A panel for each logged value that the usual ones leave out."""
+    shown = {key for panel in learning(runs) for key in panel.keys}
+    rest = (key for key in _scalar_keys(runs) if key not in shown)
+    return [Panel(key, (key,)) for key in rest if not _BOOKKEEPING.fullmatch(key)]
+
+
+def merged(panels: Sequence[Panel]) -> Panel:
+    if len(panels) == 1:
+        return panels[0]
+    keys = dict.fromkeys(key for panel in panels for key in panel.keys)
+    return Panel(", ".join(panel.title for panel in panels), tuple(keys))
+
+
+def resolve(runs: Sequence[Run], keys: Keys) -> list[Panel]:
+    """A panel for each short name, key or glob, and one for each inner list of those."""
+    if keys is None:
+        return learning(runs) or others(runs)[:9] or [Panel("Curves", ())]
+    groups = [keys] if isinstance(keys, str) else list(keys)
+    wanted = [
+        list(g) if isinstance(g, Iterable) and not isinstance(g, str) else [g] for g in groups
+    ]
+    if not wanted or not all(wanted):
+        raise ValueError("keys is empty: pass keys such as 'loss', or None for the usual panels")
+    return [merged([_panel(runs, word) for word in words]) for words in wanted]
+
+
+def _panel(runs: Sequence[Run], word: object) -> Panel:
+    if not isinstance(word, str):
+        raise TypeError(f"{word!r} is not a key: pass strings such as 'loss' or 'grad/norm'")
+    exact = any(word in run for run in runs)
+    named = _named([word], _scalar_keys(runs)) if word in _NAMED else []
+    if named and (not exact or word in named[0].keys):
+        return named[0]
+    if exact:
+        return Panel(word, (word,))
+    known = list(dict.fromkeys(key for run in runs for key in run.keys()))  # noqa: SIM118
+    if found := tuple(filter(_like(word), known)):
+        return Panel(word, found)
+    short = [name for name in _NAMED if _named([name], _scalar_keys(runs))]
+    near = [key for key in known if key.count("/") < 2 or word.count("/") > 1]
+    raise KeyError(f"nothing was recorded as {word!r}. {suggestion(word, [*short, *near])}")

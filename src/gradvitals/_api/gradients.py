@@ -1,0 +1,52 @@
+"""Bring the gradients of a module, a tree, a summary or a run to the host, for drawing."""
+
+import os
+from typing import Any
+
+from gradvitals.core.backend import loaded_class
+from gradvitals.core.stats import Summary, summarize
+from gradvitals.core.tree import _Walk, flatten
+from gradvitals.plotting.flow import Flow
+from gradvitals.tracking.monitor import Monitor
+from gradvitals.tracking.records import Table
+from gradvitals.tracking.run import Run, as_run
+
+
+class _WalkWithGaps(_Walk):
+    """Also names the None leaves, each in its place."""
+
+    _in_module = False
+
+    def visit(self, node: Any, name: str) -> Any:
+        outer = self._in_module
+        # In an Equinox module None also stands for a function or for a bias that is not there.
+        if node is None and name and not outer:
+            self.names.append(name)
+        self._in_module = isinstance(node, loaded_class("equinox", "Module"))
+        try:
+            return super().visit(node, name)
+        finally:
+            self._in_module = outer
+
+
+def gather(source: Any, step: int | None, epoch: int | None) -> Flow:
+    if isinstance(source, Run | Monitor | str | os.PathLike):
+        run = as_run(source)  # type: ignore[arg-type]
+        ends = {known.number: known.last_step for known in run.epochs()}
+        return Flow.from_run(run, ends.get(epoch) if step is None and epoch is not None else step)
+    if isinstance(source, Summary):
+        return Flow.of(source.names, Table.from_summary(source), (), step)
+    if isinstance(source, loaded_class("flax.nnx", "Module")):
+        raise TypeError("an nnx module holds no gradients: pass what nnx.grad returns")
+
+    leaves = flatten(source)
+    grads, frozen = leaves.as_dict(), set()
+    for name, x in leaves.as_dict().items():
+        if isinstance(x, loaded_class("torch.nn", "Parameter")):
+            grads[name] = x.grad
+            frozen |= set() if x.requires_grad else {name}
+    walk = _WalkWithGaps()
+    walk.visit(source, "")
+    # An iterator has been used up by now, and has no gaps to find.
+    names = walk.names or leaves.names
+    return Flow.of(names, Table.from_summary(summarize(grads)), frozen, step)

@@ -1,0 +1,161 @@
+"""Plots and the report. These gather host records, and `gradvitals.plotting` draws them."""
+
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import TypeAlias
+
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+from gradvitals._api.gradients import gather
+from gradvitals.core.names import Patterns
+from gradvitals.plotting import curves, distribution, flow, heatmap
+from gradvitals.plotting.clock import Unit
+from gradvitals.plotting.panels import Keys
+from gradvitals.tracking.comparison import Comparison
+from gradvitals.tracking.monitor import Monitor, check_step
+from gradvitals.tracking.run import Run, as_run
+
+RunLike: TypeAlias = Run | Monitor | str | os.PathLike[str]
+Runs: TypeAlias = RunLike | Iterable[RunLike] | Mapping[str, RunLike]
+
+
+def plot_grad_flow(
+    source: object,
+    *,
+    step: int | None = None,
+    biases: bool = True,
+    include: Patterns = None,
+    exclude: Patterns = None,
+    ax: Axes | None = None,
+    save_dir: str | os.PathLike[str] | None = None,
+    prefix: str = "",
+    epoch: int | None = None,
+) -> Figure:
+    """Each layer's mean and largest |gradient|, in model order on a log axis.
+
+    Frozen, missing, zero and non-finite gradients each get a mark of their own.
+
+    Args:
+        source: A torch module after `backward`, a tree of gradients (None leaves are missing),
+            a `Summary` of one, or a run, its folder or its monitor.
+        step: Of a run, draw the last sample up to this step. The default is the last of all.
+        biases: Whether to draw arrays whose own name is a bias's.
+        include, exclude: Globs, compiled regexes or functions that choose arrays by name.
+        save_dir: Also save the picture in this folder, as `PREFIX_grad_flow_epoch_N.png`.
+        epoch: Goes in the title and the file's name. Of a run that has marked it, draw its end.
+
+    >>> import numpy as np
+    >>> figure = plot_grad_flow({"fc": {"weight": np.ones(3), "bias": None}})
+    >>> [text.get_text() for text in figure.axes[0].get_legend().get_texts()]
+    ['max |gradient|', 'mean |gradient|', 'missing (1)']
+    """
+    step = None if step is None else check_step("step", step)
+    epoch = None if epoch is None else check_step("epoch", epoch)
+    if "/" in prefix or os.sep in prefix:
+        raise ValueError(
+            f"prefix is {prefix!r}: it begins a file's name, so put folders in save_dir"
+        )
+    found = gather(source, step, epoch)
+    if not found.names:
+        raise ValueError("there is no gradient to draw: pass a model, a tree of gradients or a run")
+    found = found.choose(biases, include, exclude)
+    if not found.names:
+        raise ValueError("no array is left to draw: loosen include, exclude or biases")
+    figure = flow.plot_flow(found, ax=ax, epoch=epoch)
+    if save_dir is not None:
+        folder = Path(save_dir).expanduser()
+        folder.mkdir(parents=True, exist_ok=True)
+        start = prefix + "_" * prefix[-1:].isalnum()
+        end = "" if step is None else f"_step_{step}"
+        end = end if epoch is None else f"_epoch_{epoch}{end}"
+        figure.savefig(folder / f"{start}grad_flow{end}.png", dpi=130)
+    return figure
+
+
+def plot_curves(
+    runs: Runs,
+    keys: Keys = None,
+    *,
+    x: Unit = "steps",
+    log: bool | None = None,
+    ax: Axes | Sequence[Axes] | None = None,
+) -> Figure:
+    """Values over time, with epoch boundaries dotted and each NaN or inf marked.
+
+    Args:
+        runs: A run, its folder or its monitor; several in a list; or a dict that names them.
+        keys: A panel for each key, glob, inner list of those, or short name. The short names are
+            loss, accuracy, grad_norm, weight_norm, weights, ratios, update_norm, updates and lr,
+            which together are the default, and time, throughput and memory.
+        x: "steps", "epochs" or "examples".
+        log: Whether the y-axis is logarithmic. The default goes by the values.
+        ax: One Axes for all of `keys`, or one for each panel.
+    """
+    return curves.plot_curves(_named(runs), keys, x=x, log=log, ax=ax)
+
+
+def plot_heatmap(
+    run: RunLike,
+    key: str = "grad/rms",
+    *,
+    x: Unit = "steps",
+    log: bool | None = None,
+    biases: bool = True,
+    include: Patterns = None,
+    exclude: Patterns = None,
+    ax: Axes | None = None,
+) -> Figure:
+    """One statistic by layer and time. Arrays that hold a NaN or an inf stand out.
+
+    Args:
+        key: A kind and a figure, such as "grad/rms", "update/ratio" or "activation/dead".
+        log: Whether the colours are logarithmic. The default goes by the values.
+    """
+    found = heatmap.Heatmap.of(as_run(run), key, x, biases, include, exclude)  # type: ignore[arg-type]
+    return heatmap.plot_heatmap(found, ax=ax, log=log)
+
+
+def plot_distribution(
+    run: RunLike,
+    key: str = "grad",
+    *,
+    x: Unit = "steps",
+    signed: bool = False,
+    formats: Sequence[str] = distribution.USUAL_FORMATS,
+    ax: Axes | None = None,
+) -> Figure:
+    """How values are spread over powers of two, over time, against the ranges of small floats.
+
+    Args:
+        key: One array, such as "grad/fc1.weight", or all of a kind together, such as "grad".
+        signed: Draw negative values below positive ones, rather than magnitudes.
+        formats: Whose ranges to draw, of "float16", "float8_e4m3fn" and "float8_e5m2".
+    """
+    found = distribution.Distribution.of(as_run(run), key, x)  # type: ignore[arg-type]
+    return distribution.plot_distribution(found, ax=ax, signed=signed, formats=formats)
+
+
+def plot_comparison(comparison: Comparison, *, ax: Axes | None = None) -> Figure:
+    """Each layer's error against its tolerance, from what `compare` returns."""
+    from gradvitals.plotting import comparison as drawing
+
+    return drawing.plot_comparison(comparison, ax=ax)
+
+
+def _named(given: Runs) -> dict[str, Run]:
+    """The runs under the shortest ends of their paths that tell them apart."""
+    several = isinstance(given, Iterable) and not isinstance(given, str)
+    items = given.values() if isinstance(given, Mapping) else given if several else [given]
+    runs = [as_run(item) for item in items]  # type: ignore[arg-type,union-attr]
+    if not runs:
+        raise ValueError("there is no run to draw: pass at least one")
+    if isinstance(given, Mapping):
+        return dict(zip(map(str, given), runs, strict=True))
+    paths = [run.folder.resolve().parts for run in runs]
+    for depth in range(1, max(map(len, paths)) + 1):
+        names = ["/".join(parts[-depth:]) for parts in paths]
+        if len(set(names)) == len(runs):
+            return dict(zip(names, runs, strict=True))
+    return {f"{run.name} ({i})": run for i, run in enumerate(runs, 1)}
