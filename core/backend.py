@@ -77,6 +77,10 @@ class Backend:
         """Open one of the framework's containers. A child named "" takes its parent's name."""
         return None
 
+    def gradients(self, model: Any) -> Any:
+        """The tree of gradients that one of the framework's models holds, or None."""
+        return None
+
     def is_counted(self, x: Array) -> bool:
         """Whether `x` holds real or complex floating-point values."""
         return bool(self.xp.isdtype(x.dtype, ("real floating", "complex floating")))

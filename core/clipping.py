@@ -66,8 +66,8 @@ def shrinkage(norm: Norm, limit: Array, xp: Any) -> Factor:
     over = xp.isfinite(norm.scaled) & (norm.scaled > limit * norm.scale)
     ratio = limit / xp.where(over, norm.scaled, 1.0)
     apart = over & (ratio * norm.scale < 2.0**-100)
-    second = xp.where(apart, ratio, xp.where(over, ratio * norm.scale, 1.0))
-    return Factor(xp.where(apart, norm.scale, 1.0), second)
+    first = xp.where(apart, 2.0**-64, xp.ones_like(ratio))
+    return Factor(first, xp.where(over, ratio * (norm.scale / first), 1.0))
 
 
 def multiplier(factor: Factor, backend: Backend) -> Callable[[Array], Array]:

@@ -1,4 +1,4 @@
-"""The gradient noise scale (McCandlish et al. 2018, "An Empirical Model of Large-Batch Training")."""
+"""The gradient noise scale (McCandlish et al. 2018)."""
 
 import numpy as np
 

@@ -178,11 +178,11 @@ def ratio(change: Stats, weight: Stats) -> Array:
     return xp.where((change.rms == 0) & (weight.rms == 0), 0.0, change.rms / weight.rms)[()]
 
 
-@quiet
-def honest_norm(s: Stats) -> Array:
-    """The norm of all the values: NaN or inf if any of them is."""
+def honest(s: Stats, figure: Array) -> Array:
+    """A figure of the finite values, or NaN or inf if the array holds any."""
     xp = backend_of(s.packed).xp
-    return xp.where(s.nans > 0, math.nan, xp.where(s.infs > 0, math.inf, s.norm))[()]
+    nans, infs = (counts.approximate(s.packed[..., at]) for at in (moments.NANS, moments.INFS))
+    return xp.where(nans > 0, math.nan, xp.where(infs > 0, math.inf, figure))[()]
 
 
 @quiet

@@ -163,7 +163,7 @@ def build_snapshot(
         if kind in TOTALLED:
             table = snapshot.tables[kind]
             total = Summary(table.names, table.stats.packed).total()
-            figures = total.to_dict() | {"norm": stats.honest_norm(total)}
+            figures = total.to_dict() | {"norm": stats.honest(total, total.norm)}
             snapshot.scalars |= {f"{kind}/{key}": float(value) for key, value in figures.items()}
             if "estimated" in table.columns:
                 snapshot.scalars[f"{kind}/estimated"] = 1.0

@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     import pandas
 
     from gradvitals.tracking.epochs import EpochTable
+    from gradvitals.tracking.overview import Overview
 
 _ACCUMULATED = ("grad/norm", "micro_batches")
 
@@ -217,6 +218,12 @@ class Run:
             epochs.append(Epoch(number if given is None else given, first, event.step))
         return epochs
 
+    def summary(self, step: int | None = None) -> "Overview":
+        """The per-layer table of the last sample up to `step`, to print or to display."""
+        from gradvitals.tracking.overview import overview
+
+        return overview(self, step)
+
     def epoch_table(self, epoch: int = -1) -> "EpochTable":
         """An epoch's pooled figures, layer by layer. Negative numbers count from the last."""
         from gradvitals.tracking.epochs import epoch_table
@@ -262,9 +269,7 @@ class Run:
         return f"<Run {str(self.folder)!r}: {span}>"
 
     def _repr_html_(self) -> str:
-        from gradvitals.tracking.tables import run_html
-
-        return run_html(self)
+        return self.summary()._repr_html_()
 
     def _sampled(self, kind: str) -> Array:
         steps = self.steps(kind)

@@ -1,5 +1,6 @@
 """What all terminal output shares: the console, safe text and the format of numbers."""
 
+import json
 import math
 from typing import TextIO
 
@@ -32,3 +33,9 @@ def number(value: float) -> str:
     ('0.0123', '-3e-09', '1.23e+03', 'NaN')
     """
     return "NaN" if math.isnan(value) else f"{value:.3g}"
+
+
+def strict_json(value: object) -> str:
+    """JSON that any parser accepts: NaN and inf become "NaN", "Infinity" and "-Infinity"."""
+    lenient = json.dumps(value, default=lambda item: item.tolist())
+    return json.dumps(json.loads(lenient, parse_constant=str), indent=2, allow_nan=False)

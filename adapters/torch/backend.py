@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from gradvitals.adapters.torch.naming import named_gradients, named_parameters
 from gradvitals.core.backend import Array, Backend, Children, Sums, Transfer
 from gradvitals.core.blocks import Reduction, reduce_in_blocks
 
@@ -48,7 +49,6 @@ class TorchBackend(Backend):
     def children(self, node: Any) -> Children | None:
         if not isinstance(node, torch.nn.Module):
             return None
-        from gradvitals.adapters.torch.naming import named_parameters
 
         def refuse(_: list[Any]) -> Any:
             raise TypeError(
@@ -58,6 +58,9 @@ class TorchBackend(Backend):
 
         named = named_parameters(node)
         return list(named), list(named.values()), refuse
+
+    def gradients(self, model: Any) -> dict[str, Tensor | None] | None:
+        return named_gradients(model) if isinstance(model, torch.nn.Module) else None
 
     def is_counted(self, x: Tensor) -> bool:
         inexact = x.dtype.is_floating_point or x.dtype.is_complex

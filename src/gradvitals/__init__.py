@@ -3,6 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from gradvitals import metrics
 from gradvitals.core import backend as _backend
 from gradvitals.core.clipping import ClipInfo, clip_by_global_norm, clip_by_norm, clip_by_value
 from gradvitals.core.errors import VitalsWarning

@@ -1,0 +1,41 @@
+"""Metrics for any array library. All run under jit, and each class merges exactly over batches."""
+
+from gradvitals.core.binary import Binary, binary
+from gradvitals.core.classification import (
+    Accuracy,
+    ConfusionMatrix,
+    MeanClassAccuracy,
+    accuracy,
+    confusion_matrix,
+    mean_class_accuracy,
+)
+from gradvitals.core.model_metrics import (
+    gradient_ratio,
+    gradient_rms,
+    parameter_rms,
+    parameter_saturation,
+    rms,
+    saturation,
+)
+from gradvitals.core.noise import noise_scale
+from gradvitals.core.regression import Regression, regression
+
+__all__ = [
+    "Accuracy",
+    "Binary",
+    "ConfusionMatrix",
+    "MeanClassAccuracy",
+    "Regression",
+    "accuracy",
+    "binary",
+    "confusion_matrix",
+    "gradient_ratio",
+    "gradient_rms",
+    "mean_class_accuracy",
+    "noise_scale",
+    "parameter_rms",
+    "parameter_saturation",
+    "regression",
+    "rms",
+    "saturation",
+]
