@@ -25,15 +25,15 @@ def cells(check: Check) -> list[str]:
         number(check.rel_l2),
         number(check.tolerance),
         number(check.max_abs),
-        f"{check.cosine:.6f}",
+        "-" if math.isnan(check.cosine) else f"{check.cosine:.6f}",
         f"{check.snr_db + 0.0:.0f}",
-        number(check.ulps),
+        "-" if math.isnan(check.ulps) else number(check.ulps),
         "ok" if check.ok else f"{check.nonfinite} NaN/inf" if check.nonfinite else "DIFFERS",
     ]
 
 
 def shown(comparison: Comparison, rows: int | None) -> list[Check]:
-    """The causes with the rows that lead up to them, or else the rows nearest their tolerance."""
+    """The causes with the rows that lead up to them, or else the outputs nearest their tolerance."""
     checks = comparison.checks
     if rows is None or len(checks) <= rows:
         return list(checks)
@@ -44,7 +44,8 @@ def shown(comparison: Comparison, rows: int | None) -> list[Check]:
         check = checks[i]
         if places and comparison.kind == "traces":
             return (min(abs(i - place) for place in places),)
-        return (check.ok, -check.rel_l2 / check.tolerance if check.ok and check.tolerance else 0)
+        nearness = check.rel_l2 / check.tolerance if check.ok and check.tolerance else 0
+        return (check.ok, (check.phase, check.part) != ("forward", "output"), -nearness)
 
     return [checks[i] for i in sorted(sorted(range(len(checks)), key=rank)[:rows])]
 

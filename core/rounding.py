@@ -1,0 +1,89 @@
+"""Imitate rounding, measure what it does, and turn that into a tolerance."""
+
+import math
+from typing import NamedTuple
+
+from gradvitals.core.backend import Array, backend_of, quiet
+from gradvitals.core.blocks import pieces
+from gradvitals.core.norms import global_norm
+
+EPS32 = 2.0**-23
+MARGIN = 10.0
+"""How many times its own rounding noise an array may be off."""
+NARROW_MARGIN = 5.0
+"""The same below 32 bits, where storage dominates the noise and the order of sums hardly counts."""
+
+
+class Noise(NamedTuple):
+    """How far rounding moves one array of a model, as root mean squares."""
+
+    rerun: float = 0.0
+    """The change when the model runs in another precision."""
+    gain: float = 0.0
+    """The change when all weights and activations are rounded, per unit of epsilon."""
+
+
+@quiet
+def coarsen(x: Array, bits: int) -> Array:
+    """Round to so many bits after the leading one, keeping the dtype and its range.
+
+    >>> import numpy as np
+    >>> coarsen(np.array([1.1, -3e38, np.inf], np.float32), 2)
+    array([ 1.e+00, -3.e+38,     inf], dtype=float32)
+    """
+    backend = backend_of(x)
+    xp = backend.xp
+
+    def split(x: Array) -> Array:
+        # Veltkamp's splitting, which needs no access to the bits.
+        scaled = x * (2.0**-bits / float(xp.finfo(x.dtype).eps) + 1)
+        high = scaled - (scaled - x)
+        return xp.where(xp.isfinite(high), high, x)
+
+    return backend.map_values(split, x)
+
+
+@quiet
+def rms(x: Array, minus: Array | None = None) -> float:
+    """The root mean square of `x` or `x - minus`, in which what is not finite counts as zero.
+
+    >>> import numpy as np
+    >>> rms(np.array([3.0, 4.0, np.nan, 0.0]))
+    2.5
+    """
+    backend = backend_of(x)
+    xp, size, limit = backend.xp, backend.size(x), backend.block_size(x)
+    if not size:
+        return 0.0
+    norms = []
+    arrays = [x] if minus is None else [x, minus]
+    for blocks in zip(*(pieces(a, limit, backend) for a in arrays), strict=True):
+        block = backend.promote(blocks[0])
+        if minus is not None:
+            block = block - backend.promote(blocks[1])
+        norms.append(float(global_norm(xp.where(xp.isfinite(block), block, 0.0))))
+    return math.hypot(*norms) / math.sqrt(size)
+
+
+def allowance(noise: Noise, eps: float, scale: float, size: int) -> float:
+    """The RMS error that rounding at `eps` can explain, in `size` values whose RMS is `scale`."""
+    narrow = eps > EPS32
+    # Library functions differ by an ulp or two of the type they work in, which is never narrow.
+    floor = scale * (eps / 4 if narrow else eps)
+    expected = max(noise.rerun * min(1.0, eps / EPS32), noise.gain * eps, floor)
+    # The noise of a few values is a poor sample, which can be small by luck.
+    return (NARROW_MARGIN if narrow else MARGIN) * (1 + 4 / max(size, 1)) * expected
+
+
+def kink_share(reference: Array, candidate: Array, gradient: Array) -> float:
+    """The share of a gradient's norm at places where only one of two activations is zero.
+
+    Rounding can put a value on either side of a ReLU's kink. The forward pass hardly notices,
+    but that place's whole gradient then passes on one side and not on the other.
+    """
+    backend = backend_of(gradient)
+    flipped = (reference == 0) != (candidate == 0)
+    if not backend.xp.any(flipped):
+        return 0.0
+    whole = rms(gradient)
+    return rms(backend.xp.where(flipped, backend.promote(gradient), 0.0)) / whole if whole else 0.0

@@ -1,0 +1,101 @@
+"""The error of a comparison against depth, with its tolerance."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+from matplotlib.artist import Artist
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+from gradvitals.plotting import style
+from gradvitals.tracking.comparison.result import Check, Comparison
+
+_SERIES = {
+    "forward": ("forward", style.BLUE, "o"),
+    "backward": ("backward", style.GREEN, "s"),
+    "parameters": ("arrays", style.BLUE, "o"),
+    "run": ("series", style.BLUE, "o"),
+}
+
+
+def _size(check: Check) -> float:
+    """A check's error, infinite where it has none that could be drawn."""
+    return math.inf if check.nonfinite or math.isnan(check.rel_l2) else check.rel_l2
+
+
+def _layers(checks: Sequence[Check], phase: str) -> dict[str, Check]:
+    """Each layer's first failure, or else the check that is nearest its tolerance."""
+
+    def urgency(check: Check) -> tuple[bool, float]:
+        return not check.ok, check.rel_l2 / check.tolerance if check.ok and check.tolerance else 0
+
+    found: dict[str, Check] = {}
+    for check in checks:
+        if check.phase == phase:
+            found[check.layer] = max(found.get(check.layer, check), check, key=urgency)
+    return found
+
+
+def plot_comparison(comparison: Comparison, *, ax: Axes | None = None) -> Figure:
+    """Each layer's relative error in execution order. Dashed steps are the tolerances."""
+    if not isinstance(comparison, Comparison):
+        raise TypeError(
+            f"a {type(comparison).__name__} is no comparison: pass what gradvitals.compare returned"
+        )
+    figure, ax = style.axes(ax, (8.5, 4.8))
+    first = comparison.divergence
+    phases = {"traces": ["forward", "backward"], "arrays": ["parameters"], "runs": ["run"]}
+    drawn = phases[comparison.kind]
+    if first is not None and first.phase not in drawn:
+        drawn = [first.phase]
+    series = {phase: found for phase in drawn if (found := _layers(comparison.checks, phase))}
+    names = list(dict.fromkeys(name for found in series.values() for name in found))
+    place = {name: i for i, name in enumerate(names)}
+    sizes = [
+        x for found in series.values() for c in found.values() for x in (_size(c), c.tolerance)
+    ]
+    sizes = [x for x in sizes if 0 < x < math.inf] or [1e-7, 1e-5]
+    # Exact agreement has no logarithm, and a NaN no size: they sit on the lower and upper edge.
+    low, high = max(min(sizes), 1e-300) / 5, min(max(sizes), 1e300) * 5
+    ax.set(yscale="log", ylim=(low / 1.5, high * 1.5), xlim=(-0.7, len(names) - 0.3))
+    style.log_ticks(ax.yaxis)
+
+    legend: dict[str, Artist] = {}
+    for phase, found in series.items():
+        title, colour, marker = _SERIES[phase]
+        checks = sorted(found.values(), key=lambda check: place[check.layer])
+        x = np.array([place[check.layer] for check in checks])
+        raw = np.array([_size(check) for check in checks])
+        y, bad = np.clip(raw, low, high), np.array([not check.ok for check in checks])
+        limits = [np.clip(check.tolerance, low, high) for check in checks]
+        edges = [x[0] - 0.5, *((x[:-1] + x[1:]) / 2), x[-1] + 0.5]
+        (legend[title],) = ax.plot(x, y, color=colour, lw=1.1, marker=marker, ms=3.5)
+        legend[f"{title} tolerance" if len(series) > 1 else "tolerance"] = ax.stairs(
+            limits, edges, baseline=None, color=colour, ls="--", lw=0.9, alpha=0.8
+        )
+        for words, chosen, shape, face in (
+            ("identical", raw == 0, "o", style.PAPER),
+            ("out of tolerance", bad & (raw < math.inf), "X", style.BAD),
+            ("NaN, inf or shape differs", bad & (raw == math.inf), "^", style.BAD),
+        ):
+            if chosen.any():
+                edge, size = (colour, 4.5) if face == style.PAPER else (face, 6.5)
+                (legend[words],) = ax.plot(
+                    x[chosen], y[chosen], ls="", marker=shape, ms=size, mfc=face, mec=edge, mew=0.8
+                )
+
+    stride = max(1, math.ceil(len(names) / (6.5 * style.inches(ax)[0])))
+    marked = place.get(first.layer, 0) if first else 0
+    ticks = list(range(marked % stride, len(names), stride))
+    words = [style.short(names[i], 30) for i in ticks]
+    style.name_ticks(ax.xaxis, ticks, words, rotation=55, ha="right", rotation_mode="anchor")
+    title = "No divergence" if comparison.ok else "The matched arrays agree"
+    if first is not None:
+        ax.axvline(marked, color=style.BAD, lw=0.8, zorder=0)
+        ax.get_xticklabels()[ticks.index(marked)].set(color=style.BAD, weight="bold")
+        when = first.what if first.step is None else f"step {first.step}"
+        title = f"First divergence: {first.layer}, {when}"
+    style.label(ax, title, y="relative error")
+    style.legend(ax, list(legend.values()), list(legend), loc="best", ncols=2)
+    return figure
