@@ -1,10 +1,14 @@
 """One thing that is wrong with a run."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, Literal, TypeAlias
 
+from gradvitals.tracking.terminal import printable
+
 Severity: TypeAlias = Literal["error", "warning", "info"]
+SEVERITIES = ("error", "warning", "info")
+UNCHECKED = "Not checked: "
 
 
 @dataclasses.dataclass(frozen=True)
@@ -25,5 +29,46 @@ class Finding:
     keys: tuple[str, ...] = ()
     """The run's series that show it best."""
 
+    def __post_init__(self) -> None:
+        if self.severity not in SEVERITIES:
+            raise ValueError(f"severity is {self.severity!r}: pass 'error', 'warning' or 'info'")
+        # Rules hand over NumPy's numbers and strings, which JSON does not take.
+        plain = {
+            "where": _names(self.where),
+            "step": None if self.step is None else int(self.step),
+            "evidence": {str(name): float(value) for name, value in self.evidence.items()},
+            "consequences": _names(self.consequences),
+            "keys": _names(self.keys),
+        }
+        for field, value in plain.items():
+            object.__setattr__(self, field, value)
+
+    @property
+    def checked(self) -> bool:
+        """False if this only says that its rule lacked the data."""
+        return not (self.severity == "info" and self.message.startswith(UNCHECKED))
+
+    @property
+    def title(self) -> str:
+        """The kind, the first few places and the step, on one line that is safe to print."""
+        more = f" and {len(self.where) - 3} more" if len(self.where) > 3 else ""
+        place = f" in {', '.join(self.where[:3])}{more}" if self.where else ""
+        since = "" if self.step is None else f", from step {self.step}"
+        return printable(f"{self.kind}{place}{since}")
+
+    def details(self) -> list[str]:
+        """The lines that go under the title, safe to print."""
+        lines = [self.message]
+        if self.consequences:
+            lines.append(f"This also explains: {', '.join(self.consequences)}.")
+        return [printable(line) for line in (*lines, self.advice and f"Try: {self.advice}") if line]
+
     def to_dict(self) -> dict[str, Any]:
         return dataclasses.asdict(self)
+
+    def __str__(self) -> str:
+        return "\n  ".join([f"{self.severity}: {self.title}", *self.details()])
+
+
+def _names(names: Iterable[str]) -> tuple[str, ...]:
+    return (names,) if isinstance(names, str) else tuple(dict.fromkeys(map(str, names)))

@@ -1,0 +1,61 @@
+"""Say what is wrong with a run, where, and what to try. Exits with 1 on a warning or an error."""
+
+import argparse
+import json
+import math
+from typing import Any
+
+HELP = "say what is wrong with a run, where, and what to try"
+EXAMPLES = (
+    "gradvitals diagnose runs/a",
+    "gradvitals diagnose runs/a --json",
+    "gradvitals diagnose runs/a --ignore overfitting --threshold dead_units.share=0.5",
+)
+
+
+def _threshold(text: str) -> tuple[str, float]:
+    name, _, value = text.partition("=")
+    try:
+        return name, float(value)
+    except ValueError:
+        raise argparse.ArgumentTypeError(
+            f"{text!r} is not NAME=NUMBER, as in dead_units.share=0.5"
+        ) from None
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("folder", metavar="RUN", help="the run's folder")
+    parser.add_argument("--json", action="store_true", help="print the findings as a JSON list")
+    parser.add_argument(
+        "--ignore",
+        action="append",
+        default=[],
+        metavar="KIND[:GLOB]",
+        help="leave out a kind of finding, or leave it out for some layers",
+    )
+    parser.add_argument(
+        "--threshold",
+        action="append",
+        default=[],
+        type=_threshold,
+        metavar="KIND.NAME=NUMBER",
+        help="change one of a rule's thresholds",
+    )
+
+
+def _strict(finding: dict[str, Any]) -> dict[str, Any]:
+    """JSON has no NaN and no inf."""
+    figures = finding["evidence"].items()
+    return finding | {"evidence": {k: v if math.isfinite(v) else None for k, v in figures}}
+
+
+def run(args: argparse.Namespace) -> int:
+    from gradvitals.tracking.diagnosis import diagnose
+    from gradvitals.tracking.terminal import console
+
+    found = diagnose(args.folder, ignore=args.ignore, thresholds=dict(args.threshold))
+    if args.json:
+        print(json.dumps([_strict(f.to_dict()) for f in found], indent=2, allow_nan=False))
+    else:
+        console().print(found)
+    return 0 if found.healthy else 1

@@ -1,0 +1,77 @@
+"""Put root causes first, and fold into them what follows."""
+
+import dataclasses
+from collections.abc import Sequence
+
+from gradvitals.tracking.diagnosis.finding import SEVERITIES, Finding
+
+_STALL = ("updates_too_small", "loss_not_decreasing")
+_CUT_OFF = ("no_gradient", "not_updated", *_STALL)
+_UNSTABLE = ("always_clipped", "loss_spike", "overfitting", *_STALL)
+
+EXPLAINS: dict[str, tuple[str, ...]] = {
+    "replica_drift": ("loss_not_decreasing",),
+    "stale_gradient": ("exploding_gradient", "updates_too_large", "saturated_units", *_UNSTABLE),
+    "double_softmax": _STALL,
+    "unscaled_input": ("exploding_gradient", "updates_too_large", "saturated_units", *_UNSTABLE),
+    "identical_units": ("dead_units", "vanishing_gradient", *_CUT_OFF),
+    "precision_underflow": ("dead_units", *_CUT_OFF),
+    "saturated_units": ("vanishing_gradient", "exploding_gradient", *_CUT_OFF),
+    "dead_units": ("vanishing_gradient", *_CUT_OFF),
+    "vanishing_gradient": _CUT_OFF,
+    "updates_too_large": ("vanishing_gradient", "no_gradient", "not_updated", *_UNSTABLE),
+    "exploding_gradient": ("no_gradient", "not_updated", *_UNSTABLE),
+    "no_gradient": _STALL,
+    "always_clipped": ("not_updated", *_STALL),
+    "not_updated": _STALL,
+    "updates_too_small": ("loss_not_decreasing",),
+    "loss_spike": ("loss_not_decreasing",),
+    "nonfinite": _STALL,
+    "overfitting": (),
+    "loss_not_decreasing": (),
+}
+"""What each kind can cause. Of faults that begin together, the one listed first is the root.
+
+Units that a large step has killed and a NaN are never folded in: they outlast their cause.
+"""
+_SYMPTOMS = ("loss_not_decreasing", "overfitting", "updates_too_small")
+"""Their first step is where a long stretch began, so it says nothing about what came first."""
+
+
+def _precedence(finding: Finding) -> tuple[bool, float, int]:
+    order = list(EXPLAINS)
+    place = order.index(finding.kind) if finding.kind in order else len(order)
+    return finding.kind in _SYMPTOMS, float("inf") if finding.step is None else finding.step, place
+
+
+def _follows(effect: Finding, cause: Finding) -> bool:
+    # A parameter that is outside the graph or the optimizer is so whatever else is wrong.
+    if effect.evidence.get("outside_graph") or effect.evidence.get("outside_optimizer"):
+        return False
+    return effect.kind in EXPLAINS.get(cause.kind, ())
+
+
+def ranked(findings: Sequence[Finding]) -> list[Finding]:
+    """The findings that no earlier one explains, by severity and then by onset."""
+    roots: list[Finding] = []
+    for finding in sorted((f for f in findings if f.severity != "info"), key=_precedence):
+        place = next((i for i, root in enumerate(roots) if _follows(finding, root)), None)
+        if place is None:
+            roots.append(finding)
+        else:
+            root = roots[place]
+            roots[place] = dataclasses.replace(
+                root,
+                severity=min(root.severity, finding.severity, key=SEVERITIES.index),
+                consequences=(*root.consequences, finding.kind),
+            )
+    # What made the run blow up is as bad as the NaN that it ended in, and comes before it.
+    for i, root in enumerate(roots):
+        if "loss_spike" in EXPLAINS.get(root.kind, ()) and any(
+            later.kind == "nonfinite" and later.severity == "error" for later in roots[i + 1 :]
+        ):
+            roots[i] = dataclasses.replace(root, severity="error")
+    notes = [f for f in findings if f.severity == "info" and f.checked]
+    notes = [note for note in notes if not any(_follows(note, root) for root in roots)]
+    gaps = [finding for finding in findings if not finding.checked]
+    return [*sorted(roots, key=lambda f: SEVERITIES.index(f.severity)), *notes, *gaps]

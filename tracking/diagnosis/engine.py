@@ -1,0 +1,159 @@
+"""Run the rules, with the user's choices."""
+
+import dataclasses
+import inspect
+import math
+import numbers
+import os
+from collections.abc import Callable, Iterable, Mapping
+from typing import TYPE_CHECKING, Any, TypeAlias, cast
+
+import numpy as np
+
+from gradvitals.core.errors import suggestion
+from gradvitals.core.names import matches
+from gradvitals.tracking.diagnosis import flow, losses, numerics, setup, units, updates
+from gradvitals.tracking.diagnosis.causes import ranked
+from gradvitals.tracking.diagnosis.evidence import Evidence, MissingData
+from gradvitals.tracking.diagnosis.finding import UNCHECKED, Finding
+from gradvitals.tracking.diagnosis.verdict import Diagnosis
+from gradvitals.tracking.run import Run, as_run
+
+if TYPE_CHECKING:
+    from gradvitals.tracking.monitor import Monitor
+
+Rule: TypeAlias = Callable[..., Finding | Iterable[Finding] | None]
+"""A function of `Evidence`. Its name is its kind, and its keyword defaults are its thresholds."""
+Thresholds: TypeAlias = Mapping[str, float | Mapping[str, float]]
+
+RULES: tuple[Rule, ...] = (
+    numerics.nonfinite,
+    flow.vanishing_gradient,
+    flow.exploding_gradient,
+    units.dead_units,
+    units.saturated_units,
+    units.identical_units,
+    flow.no_gradient,
+    updates.not_updated,
+    updates.updates_too_large,
+    updates.updates_too_small,
+    setup.stale_gradient,
+    setup.unscaled_input,
+    setup.double_softmax,
+    updates.always_clipped,
+    losses.loss_spike,
+    losses.loss_not_decreasing,
+    losses.overfitting,
+    numerics.precision_underflow,
+    numerics.replica_drift,
+)
+KINDS = tuple(rule.__name__ for rule in RULES)
+
+
+def defaults(rule: Rule) -> dict[str, float]:
+    """A rule's thresholds, the main one first."""
+    parameters = inspect.signature(rule).parameters.values()
+    return {p.name: p.default for p in parameters if isinstance(p.default, int | float)}
+
+
+class Examiner:
+    """The arguments of `diagnose`, checked once."""
+
+    def __init__(
+        self,
+        *,
+        ignore: str | Iterable[str] = (),
+        thresholds: Thresholds | None = None,
+        rules: Rule | Iterable[Rule] = (),
+    ) -> None:
+        own = [rules] if callable(rules) else list(rules)
+        for rule in own:
+            if not callable(rule):
+                raise TypeError(f"{rule!r} is not a rule: pass a function that takes the evidence")
+        self._rules = [(_kind(rule), rule) for rule in (*RULES, *own)]
+        self._ignored: dict[str, list[str]] = {}
+        for entry in [ignore] if isinstance(ignore, str) else ignore:
+            if not isinstance(entry, str):
+                raise TypeError(f"ignore holds {entry!r}: pass kinds, such as 'dead_units'")
+            kind, _, pattern = entry.partition(":")
+            # A user's rule may give findings of any kind.
+            if not own:
+                self._rule("ignore", kind)
+            self._ignored.setdefault(kind, []).append(pattern)
+        if not isinstance(thresholds, Mapping | None):
+            raise TypeError(f"thresholds is {thresholds!r}: pass {{'dead_units.share': 0.5}}")
+        self._thresholds: dict[Rule, dict[str, float]] = {}
+        for key, given in (thresholds or {}).items():
+            kind, _, name = str(key).partition(".")
+            for one, value in given.items() if isinstance(given, Mapping) else [(name, given)]:
+                self._tune(kind, one, value)
+
+    def _rule(self, argument: str, kind: str) -> Rule:
+        known = dict(self._rules)
+        if kind not in known:
+            raise ValueError(f"{argument} names no rule: {kind!r}. {suggestion(kind, known)}")
+        return known[kind]
+
+    def _tune(self, kind: str, name: str, value: Any) -> None:
+        rule = self._rule("thresholds", kind)
+        known = defaults(rule)
+        name = name or next(iter(known), "")
+        if name not in known:
+            raise ValueError(f"{kind} has no threshold {name!r}. {suggestion(name, known)}")
+        if not isinstance(value, numbers.Real) or math.isnan(value):
+            raise ValueError(f"the threshold {kind}.{name} is {value!r}: pass a number")
+        self._thresholds.setdefault(rule, {})[name] = float(value)
+
+    def examine(self, run: Run) -> Diagnosis:
+        evidence = Evidence(run)
+        found: list[Finding] = []
+        # Figures that were not recorded are NaN, and compare as false.
+        with np.errstate(all="ignore"):
+            for kind, rule in self._rules:
+                if "" not in self._ignored.get(kind, ()):
+                    found += filter(None, map(self._unsilenced, self._apply(kind, rule, evidence)))
+        return Diagnosis(ranked(found), evidence.length)
+
+    def _apply(self, kind: str, rule: Rule, evidence: Evidence) -> list[Finding]:
+        try:
+            result = rule(evidence, **self._thresholds.get(rule, {}))
+            found = [] if result is None else result if isinstance(result, Iterable) else [result]
+            found = list(found)
+        except MissingData as gap:
+            return [Finding(kind, (), None, "info", f"{UNCHECKED}{gap.what}.", gap.advice)]
+        if wrong := [item for item in found if not isinstance(item, Finding)]:
+            raise TypeError(f"the rule {kind} gave {wrong[0]!r}: return or yield Finding objects")
+        return found
+
+    def _unsilenced(self, finding: Finding) -> Finding | None:
+        patterns = self._ignored.get(finding.kind, [])
+        where = tuple(n for n in finding.where if not any(matches(p, n) for p in patterns))
+        if "" in patterns or (finding.where and not where):
+            return None
+        return dataclasses.replace(finding, where=where)
+
+
+def _kind(rule: Rule) -> str:
+    return str(getattr(getattr(rule, "func", rule), "__name__", type(rule).__name__))
+
+
+def diagnose(
+    run: "Run | str | os.PathLike[str] | Monitor",
+    *,
+    ignore: str | Iterable[str] = (),
+    thresholds: Thresholds | None = None,
+    rules: Rule | Iterable[Rule] = (),
+) -> Diagnosis:
+    """Say what is wrong with a run, where, since when, and what to try.
+
+    The result is a list of `Finding`, the worst and the root causes first. A healthy run has
+    nothing above "info".
+
+    Args:
+        run: A run, its folder or its monitor.
+        ignore: Kinds to leave out. "no_gradient:pooler" leaves one out for the layers of a glob.
+        thresholds: Such as `{"dead_units.share": 0.5}` or `{"dead_units": {"share": 0.5}}`.
+        rules: Further functions that take `Evidence` and return or yield findings.
+    """
+    examiner = Examiner(ignore=ignore, thresholds=thresholds, rules=rules)
+    return examiner.examine(as_run(cast(Run, run)))

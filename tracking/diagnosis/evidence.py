@@ -1,0 +1,205 @@
+"""What the rules read: a bounded part of a run, read once."""
+
+import math
+import re
+from functools import cached_property
+
+import numpy as np
+
+from gradvitals.core import trends
+from gradvitals.core.backend import Array
+from gradvitals.tracking.diagnosis.layers import Layers
+from gradvitals.tracking.diagnosis.progress import Progress
+from gradvitals.tracking.run import Run, Series
+
+_MOST_SAMPLES = 64
+_HELD_OUT = {"val", "valid", "validation", "eval", "evaluation", "dev", "test"}
+_FILLERS = {"train", "training", "step", "batch", "epoch", "total", "mean", "avg", "metrics"}
+_LOSSES = ("loss", "losses", "nll", "ce", "xent", "mse")
+_RECORDED_BY = {
+    "param": "weights",
+    "grad": "gradients",
+    "update": "updates",
+    "activation": "activations",
+    "activation_grad": "gradients of activations",
+    "input": "inputs",
+}
+
+
+class MissingData(Exception):
+    """Raised by a rule that cannot judge. The diagnosis says so at "info"."""
+
+    def __init__(self, what: str, advice: str = "") -> None:
+        super().__init__(what)
+        self.what, self.advice = what, advice
+
+
+class Samples:
+    """One kind of array over time. `samples["rms"]` is `(steps, names)`, NaN where unrecorded."""
+
+    def __init__(self, run: Run, kind: str, steps: Array) -> None:
+        self.steps: Array = steps
+        self.names: tuple[str, ...] = ()
+        self.present: Array = np.zeros((len(steps), 0), bool)
+        self.figures: dict[str, Array] = {}
+        if len(steps):
+            history = run.history(kind, *run.columns(kind), steps=steps)
+            self.steps, self.names, self.figures, self.present = history
+        self.index = {name: i for i, name in enumerate(self.names)}
+
+    def __bool__(self) -> bool:
+        return bool(self.present.any())
+
+    def __getitem__(self, figure: str) -> Array:
+        if figure not in self.figures:
+            return np.full(self.present.shape, math.nan)
+        return self.figures[figure]
+
+    def of(self, figure: str, names: "list[str] | tuple[str, ...]", at: Array = None) -> Array:
+        """A figure for these names, at the sampled steps or `at` others."""
+        padded = np.full((len(self.steps) + 1, len(self.names) + 1), math.nan)
+        padded[:-1, :-1] = self[figure]
+        rows = {step: row for row, step in enumerate(self.steps.tolist())}
+        wanted = [rows.get(step, -1) for step in (self.steps if at is None else at).tolist()]
+        return padded[wanted][:, [self.index.get(name, -1) for name in names]]
+
+    @cached_property
+    def late(self) -> Array:
+        """Which samples show the run as it is now: its last third, and at least three."""
+        if not len(self.steps):
+            return np.zeros(0, bool)
+        since = self.steps[-1] - (self.steps[-1] - self.steps[0]) / 3
+        return self.steps >= min(since, self.steps[-3:][0])
+
+    def onset(self, holds: Array) -> int:
+        """The first step from which a condition, given for each sample, has mostly held."""
+        share = np.cumsum(holds[::-1])[::-1] / np.arange(len(holds), 0, -1)
+        lasting = holds & (share >= 0.7)
+        return int(self.steps[np.argmax(lasting if lasting.any() else holds)])
+
+
+class Evidence:
+    """A run as the rules see it.
+
+    Steps whose gradient is not finite are left out, as is all that follows a lasting NaN, so the
+    figures are those of the run that led to it. `run` itself has everything.
+    """
+
+    def __init__(self, run: Run) -> None:
+        self.run = run
+        steps = run.steps()
+        self.length = int(steps[-1] - steps[0] + 1) if len(steps) else 0
+        self.scalar_keys = run.scalar_keys()
+        self._series: dict[str, Series] = {}
+        self._samples: dict[str, Samples] = {}
+
+    def raw(self, key: str | None) -> Series:
+        """A whole series with its NaNs, which is empty if the run lacks it."""
+        if key is None or (key not in self._series and key not in self.run):
+            return Series(np.empty(0, np.int64), np.empty(0))
+        if key not in self._series:
+            self._series[key] = self.run.series(key)
+        return self._series[key]
+
+    def series(self, key: str | None) -> Series:
+        """The finite values of a series, which is empty if the run lacks it."""
+        steps, values = self.raw(key)
+        keep = np.isfinite(values) & (steps < self.broken_at)
+        return Series(steps[keep], values[keep])
+
+    def samples(self, kind: str) -> Samples:
+        """At most 64 samples of a kind: the first 16, and the rest spread evenly to the end."""
+        if kind not in self._samples:
+            steps = self.run.steps(kind)
+            norms, skips = self.raw("grad/norm"), self.raw("skipped")
+            unsound = np.append(norms.steps[~np.isfinite(norms.values)], skips.steps[skips[1] > 0])
+            # A sample out of turn has no activations, so the kinds would not thin alike.
+            steps = steps[(steps < self.broken_at) & ~np.isin(steps, unsound)]
+            if len(steps) > _MOST_SAMPLES and kind != "activation" and self.samples("activation"):
+                shared = steps[np.isin(steps, self.samples("activation").steps)]
+                steps = shared if len(shared) > _MOST_SAMPLES * 0.75 else steps
+            steps = steps[trends.thinned(len(steps), _MOST_SAMPLES)]
+            self._samples[kind] = Samples(self.run, kind, steps)
+        return self._samples[kind]
+
+    def need(self, *kinds: str) -> Samples:
+        """The samples of the first of these kinds that has any. Without one, the rule ends."""
+        for kind in kinds:
+            if samples := self.samples(kind):
+                return samples
+        what = " or ".join(_RECORDED_BY.get(kind, repr(kind)) for kind in kinds)
+        if set(kinds) & set(self.run.kinds):
+            raise MissingData("no sampled step had a finite gradient", "Mend the NaN first.")
+        raise MissingData(f"the run has no {what}", f"Record the {what}.")
+
+    def need_loss(self) -> Series:
+        if not len((loss := self.series(self.loss_key)).steps):
+            raise MissingData("the run has no finite loss", 'Call monitor.log({"loss": loss}).')
+        return loss
+
+    @cached_property
+    def broken_at(self) -> float:
+        """The step from which the loss or the gradient was never finite again, or inf."""
+        ends = [math.inf]
+        for steps, values in (self.raw("grad/norm"), self.raw(self.loss_key)):
+            if len(values) and not np.isfinite(values[-1]):
+                finite = np.flatnonzero(np.isfinite(values))
+                ends.append(steps[finite[-1] + 1 if len(finite) else 0])
+        return min(ends)
+
+    @cached_property
+    def loss_key(self) -> str | None:
+        """The key of the training loss, such as `loss`, `train/loss` or `train_loss_step`."""
+        return self._find_loss(held_out=False)
+
+    @cached_property
+    def validation_key(self) -> str | None:
+        """The key of the held-out loss, such as `val_loss`, `eval/loss` or `Loss/test`."""
+        return self._find_loss(held_out=True)
+
+    def _find_loss(self, held_out: bool) -> str | None:
+        choices = []
+        for key in self.scalar_keys:
+            words = set(re.findall(r"[a-z]+|[0-9]+", key.lower()))
+            rest = words - _HELD_OUT - _FILLERS
+            named = [i for i, word in enumerate(_LOSSES) if word in rest]
+            if named and len(rest) == 1 and bool(words & _HELD_OUT) == held_out:
+                choices.append((named[0], "test" in words, "epoch" in words, len(words), key))
+        return min(choices)[-1] if choices else None
+
+    @cached_property
+    def rate(self) -> Series:
+        """The learning rate of the first group."""
+        names = ("lr/0", "lr", "learning_rate", "train/lr", "train/learning_rate")
+        return self.series(next((key for key in names if key in self.scalar_keys), None))
+
+    @cached_property
+    def warming_up(self) -> bool:
+        """Whether the learning rate, or without one the size of the update, is still climbing."""
+        rates = self.rate.values
+        if len(rates):
+            return len(rates) < 2 or bool(rates[-1] > 1.2 * rates[: len(rates) // 2].max())
+        sizes = self.series("update/norm").values
+        return len(sizes) < 4 or bool(sizes[-2:].min() > 1.3 * sizes[: len(sizes) // 2].max())
+
+    @cached_property
+    def layers(self) -> Layers:
+        kinds = ("param", "grad", "update")
+        arrays = dict.fromkeys(name for kind in kinds for name in self.run.names(kind))
+        return Layers(self.run.model, list(arrays), self.run.names("activation"))
+
+    @cached_property
+    def progress(self) -> Progress:
+        outputs = self.samples("activation")
+        spread = outputs.of("spread", [self.layers.output])[:, 0]
+        return Progress(self.series(self.loss_key), self.layers.classes, spread)
+
+    def input_size(self, layers: list[str]) -> Array:
+        """Roughly the RMS of each layer's input, at each sample of the gradients.
+
+        A weight's gradient is the bias's times the input, so their ratio shows an input that was
+        not recorded.
+        """
+        grads, known = self.samples("grad"), self.layers
+        weights = grads.of("rms", [known.weight.get(layer, "") for layer in layers])
+        return weights / grads.of("rms", [known.bias.get(layer, "") for layer in layers])

@@ -1,0 +1,58 @@
+"""How well a run is learning, which decides whether an odd figure matters."""
+
+import math
+
+import numpy as np
+
+from gradvitals.core import trends
+from gradvitals.core.backend import Array
+from gradvitals.tracking.run import Series
+
+LONG = 100
+"""The steps after which a loss that has hardly moved says something."""
+
+
+class Progress:
+    """Without a loss its numbers are NaN and its verdicts false."""
+
+    def __init__(self, loss: Series, classes: int | None, spread: Array) -> None:
+        steps, values = loss
+        count = len(values)
+        self.steps = int(steps[-1] - steps[0] + 1) if count else 0
+        self.first = float(values[0]) if count else math.nan
+        self.start = float(trends.typical(values[: int(np.clip(count // 20, 1, 5))]))
+        self.end = float(trends.typical(values[-max(count // 5, min(count // 2, 3), 1) :]))
+        self.peak = float(trends.largest(values))
+        self.fall = (self.start - self.end) / max(abs(self.start), 1e-300)
+        """The share of the first loss that is gone."""
+        self.chance = math.log(max(classes, 2)) if classes else math.nan
+        """The cross-entropy of a uniform guess."""
+        self._classes = classes
+        self.began_trained = self._fits(self.start, float(trends.typical(spread[:3])))
+        """Whether the model knew its task at the first step, as when it is fine-tuned or resumed."""
+        self.fits = self._fits(self.end, float(trends.typical(spread[-3:])))
+        """Whether it is now well ahead of a guess."""
+
+    def _fits(self, loss: float, spread: float) -> bool:
+        # An output that hardly depends on the input knows nothing, however low the loss.
+        if spread * spread < 0.05 * abs(loss):
+            return False
+        if self._classes == 1 and spread * spread > 0.25 * loss:
+            return True
+        return loss < (0.75 * self.chance if self._classes else 0.3)
+
+    @property
+    def slow(self) -> bool:
+        """Whether it has had time, and is neither far below its first loss nor ahead of a guess."""
+        return self.steps >= LONG / 2 and self.fall < 0.5 and not self.fits
+
+    @property
+    def stalled(self) -> bool:
+        """Whether it has had ample time, and has got nowhere."""
+        return self.steps >= LONG and self.fall < 0.15 and not self.fits
+
+    @property
+    def thriving(self) -> bool:
+        """Whether nine tenths of the loss are gone, from a start that was no worse than a guess."""
+        reference = self.start if self._classes in (None, 1) else min(self.start, self.chance)
+        return self.end < 0.1 * reference

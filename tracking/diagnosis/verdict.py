@@ -1,0 +1,85 @@
+"""The findings of a run, and how they print."""
+
+import html
+from collections.abc import Iterable
+from typing import Any
+
+from rich.console import Group
+from rich.padding import Padding
+from rich.text import Text
+
+from gradvitals.tracking.diagnosis.finding import SEVERITIES, UNCHECKED, Finding
+from gradvitals.tracking.terminal import printable
+
+_STYLES = {"error": "bold red", "warning": "bold yellow", "info": "bold blue"}
+_COLOURS = {"error": "#d1242f", "warning": "#bf8700", "info": "#6e7781"}
+
+
+class Diagnosis(list[Finding]):
+    """A list of findings, with the worst and the root causes first."""
+
+    def __init__(self, findings: Iterable[Finding] = (), steps: int | None = None) -> None:
+        super().__init__(findings)
+        self.steps = steps
+        """How many steps the run spans."""
+
+    @property
+    def problems(self) -> list[Finding]:
+        """The warnings and errors."""
+        return [finding for finding in self if finding.severity != "info"]
+
+    @property
+    def healthy(self) -> bool:
+        return not self.problems
+
+    @property
+    def headline(self) -> str:
+        if self.steps == 0 and self.healthy:
+            return "Nothing to diagnose: the run has no steps."
+        span = "" if self.steps is None else f" in {_counted(self.steps, 'step')}"
+        if self.healthy:
+            return f"Healthy: no problems found{span}."
+        counts = {name: sum(f.severity == name for f in self) for name in SEVERITIES[:2]}
+        return f"{' and '.join(_counted(n, name) for name, n in counts.items() if n)}{span}."
+
+    def _shown(self) -> list[Finding]:
+        return [finding for finding in self if finding.checked]
+
+    def _gaps(self) -> list[str]:
+        """One line for all the rules that lacked the same thing."""
+        kinds: dict[str, list[str]] = {}
+        for finding in self if self.steps != 0 else ():
+            if not finding.checked:
+                kinds.setdefault(finding.message.removeprefix(UNCHECKED), []).append(finding.kind)
+        return [printable(f"Not checked ({', '.join(k)}): {why}") for why, k in kinds.items()]
+
+    def __str__(self) -> str:
+        parts = [self.headline, *map(str, self._shown()), "\n".join(self._gaps())]
+        return "\n\n".join(filter(None, parts))
+
+    __repr__ = __str__
+
+    def __rich__(self) -> Group:
+        parts: list[Any] = [Text(self.headline, "bold green" if self.healthy else "bold")]
+        for f in self._shown():
+            parts += [Text(), Text.assemble((f"{f.severity}:", _STYLES[f.severity]), " ", f.title)]
+            parts += [Padding(Text(line), (0, 0, 0, 2), expand=False) for line in f.details()]
+        if gaps := self._gaps():
+            parts += [Text(), *(Text(line, "dim") for line in gaps)]
+        return Group(*parts)
+
+    def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
+        printer.text(str(self))
+
+    def _repr_html_(self) -> str:
+        parts = [f"<p><b>{self.headline}</b></p>"]
+        for f in self._shown():
+            style = f"border-left:4px solid {_COLOURS[f.severity]};padding-left:.7em;margin:.7em 0"
+            lines = [f"<b>{f.severity}: {html.escape(f.title)}</b>", *map(html.escape, f.details())]
+            parts.append(f'<div style="{style}">{"<br>".join(lines)}</div>')
+        parts += [f'<div style="opacity:.65">{html.escape(line)}</div>' for line in self._gaps()]
+        return f"<div>{''.join(parts)}</div>"
+
+
+def _counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
