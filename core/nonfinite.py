@@ -97,19 +97,30 @@ def inherited(
     the softmax of a row with nothing left, is the origin. The exception is an operation that
     `contracts` an axis, as a matrix product does: what it was given was data, and no mask.
     """
-    xp = backend_of(result).xp
-    # An operand that is non-finite only where the result is finite was masked away.
-    reaching = [
-        birth
-        for x, birth in sources
-        if x.shape != result.shape or xp.any(_places(x) & _places(result))
-    ]
     if not sources:
         return None
-    first = earliest(reaching or [birth for _, birth in sources])
+    kind = kind_of(result)
+    closeness = [_closeness(x, result, kind) for x, _ in sources]
+    best = max(closeness)
+    first = earliest(b for (_, b), c in zip(sources, closeness, strict=True) if c == best)
     if first.mask and contracts:
         return dataclasses.replace(first, mask=False)
-    return None if first.mask and kind_of(result) != "-inf" else first
+    return None if first.mask and kind != "-inf" else first
+
+
+def _closeness(operand: Array, result: Array, kind: Kind | None) -> int:
+    """2 if the operand holds the result's worst value in the same place, 1 if another, else 0.
+
+    This tells the branch that a `where` took from the one that it masked away.
+    """
+    backend = backend_of(result)
+    xp, x, y = backend.xp, backend.promote(operand), backend.promote(result)
+    if x.shape != y.shape:
+        return 2 if kind_of(x) == kind else 1
+    worst = xp.isnan(y) if kind == "nan" else xp.isinf(y)
+    if xp.any(worst & (xp.isnan(x) if kind == "nan" else x == y)):
+        return 2
+    return int(bool(xp.any(worst & _places(x))))
 
 
 def spoiled_mask(sources: Sequence[tuple[Array, Birth]]) -> str:

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from gradvitals.adapters.torch.forward_trace import ForwardTrace
-from gradvitals.adapters.torch.sites import Site
+from gradvitals.adapters.torch.sites import Site, is_plumbing
 from gradvitals.adapters.torch.tensors import is_finite, named_values, nonfinite, tensors
 from gradvitals.core.nonfinite import Birth, affected_rows, describe, earliest, kind_of, value_of
 from gradvitals.core.origin import Origin
@@ -46,6 +46,7 @@ class BackwardTrace:
         """With `every_node`, the site of the node that began last."""
         self._forward, self._scaled, self._every_node = forward, scaled, every_node
         self._handles: list[Any] = []
+        self._hooked: set[Node] = set()
         self._checkpoints: list[tuple[Node, list[Node]]] = []
 
     @contextlib.contextmanager
@@ -69,9 +70,9 @@ class BackwardTrace:
         seen, leaves = set(roots), []
         pending = [(root, Site(None), False) for root in seen]
         while pending:
-            node, site, past_model = pending.pop()
+            node, user, past_model = pending.pop()
             # The inner nodes of a composite operation have no label, and take that of its last.
-            site = node.metadata.get(self._forward, site)
+            site = node.metadata.get(self._forward, user)
             kind = type(node)
             if kind.__name__ == "AccumulateGrad":
                 self.leaves[node] = node.variable
@@ -82,7 +83,9 @@ class BackwardTrace:
             if kind.__name__ == "CheckpointFunctionBackward":
                 self._hook_checkpoint(node, mode)
             past_model = past_model or site.module is not None
-            if not _only_moves(kind):
+            # A module's output is where users hook gradients, so it is looked at in any case.
+            if not _only_moves(kind) or site.module != user.module:
+                self._hooked.add(node)
                 hook = functools.partial(self._check, node, site, past_model)
                 self._handles.append(node.register_hook(hook))
             for child, _ in node.next_functions:
@@ -153,9 +156,11 @@ class BackwardTrace:
         detail = "" if past_model else "The loss is finite, but its gradient is not."
         if nonfinite(list(saved.values())):
             detail += " A value that is masked afterwards still has a gradient: mask the operand."
-        if custom := getattr(getattr(node, "_forward_cls", None), "backward", None):
-            code = getattr(custom, "__wrapped__", custom).__code__
-            site = dataclasses.replace(site, file=code.co_filename, line=code.co_firstlineno)
+        custom = getattr(getattr(node, "_forward_cls", None), "backward", None)
+        if code := getattr(getattr(custom, "__wrapped__", custom), "__code__", None):
+            if not is_plumbing(code.co_filename):
+                last = max(line or 0 for _, _, line in code.co_lines())
+                site = dataclasses.replace(site, file=code.co_filename, line=last)
         gradients = {f"gradient {i}" if i else "gradient": g for i, g in enumerate(received)}
         origin = Origin(
             "backward" if past_model else "loss",
@@ -176,7 +181,7 @@ class BackwardTrace:
             known = self.reached.get(node)
             if known is None or self.first([known, birth]) is not known:
                 self.reached[node] = birth
-                if _only_moves(type(node)):
+                if node not in self._hooked:
                     pending += [child for child, _ in node.next_functions if child is not None]
 
     def first(self, births: list[Birth]) -> Birth:

@@ -132,8 +132,8 @@ class ForwardTrace:
     def left(self, module: nn.Module, output: Any, args: Any, kwargs: Any) -> None:
         """Look at what a module returned, in case code that is not seen made it."""
         site = Site(self.running[-1])
-        found = [x for x in tensors(output) if x is not self._latest()]
-        for x in nonfinite(found):
+        found = tensors(output)
+        for x in nonfinite([x for x in found if x is not self._latest()]):
             if x.untyped_storage() not in self.births:
                 operands = named_arguments(module, args, kwargs)
                 given = (operands, list(module.parameters()))

@@ -126,8 +126,8 @@ class Guard:
             raise RuntimeError("this guard is already active: make another with gradvitals.guard")
         self._thread, self._mode = threading.get_ident(), _Mode(self._operate)
         with contextlib.ExitStack() as undo:
-            if "torch._dynamo" in sys.modules:
-                undo.enter_context(torch.compiler.set_stance("force_eager"))
+            # Compiled code shows neither its modules nor its operations.
+            undo.enter_context(torch.compiler.set_stance("force_eager"))
             for name, module in self._trace.modules.items():
                 undo.callback(_Wrapped(self._call, name, module).remove)
             undo.enter_context(register_optimizer_step_pre_hook(self._before_step))

@@ -37,13 +37,13 @@ class Site:
 
 
 @functools.cache
-def _is_plumbing(file: str) -> bool:
+def is_plumbing(file: str) -> bool:
     return file.startswith(_PLUMBING) or file == contextlib.__file__
 
 
 def user_frame(frame: FrameType) -> FrameType:
     """The innermost frame that is neither PyTorch's nor this adapter's."""
-    while frame.f_back is not None and _is_plumbing(frame.f_code.co_filename):
+    while frame.f_back is not None and is_plumbing(frame.f_code.co_filename):
         frame = frame.f_back
     return frame
 
@@ -51,7 +51,7 @@ def user_frame(frame: FrameType) -> FrameType:
 def stack_of(frame: FrameType) -> traceback.StackSummary:
     """The user's frames, outermost first."""
     walk = (
-        pair for pair in traceback.walk_stack(frame) if not _is_plumbing(pair[0].f_code.co_filename)
+        pair for pair in traceback.walk_stack(frame) if not is_plumbing(pair[0].f_code.co_filename)
     )
     stack = traceback.StackSummary.extract(walk, lookup_lines=False)
     stack.reverse()
@@ -62,6 +62,6 @@ def frames_of(frame: FrameType) -> TracebackType | None:
     """A traceback that ends here, and keeps each frame's variables after it has returned."""
     frames = None
     for outer, line in traceback.walk_stack(frame):
-        if not _is_plumbing(outer.f_code.co_filename):
+        if not is_plumbing(outer.f_code.co_filename):
             frames = TracebackType(frames, outer, outer.f_lasti, line)
     return frames

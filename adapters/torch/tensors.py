@@ -77,6 +77,9 @@ def values(x: Tensor) -> Tensor | None:
     """The floating-point values that this process holds of a tensor, dense and detached."""
     if not (x.is_floating_point() or x.is_complex()) or x.is_meta:
         return None
+    # Under `is_grads_batched` the values cannot be read.
+    if torch._C._functorch.is_legacy_batchedtensor(x):
+        return None
     if type(x) not in _PLAIN:
         x = getattr(x, "_local_tensor", x)
         if nn.parameter.is_lazy(x):

@@ -14,32 +14,9 @@ from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
 import gradvitals as gv
+from tests.torch.faulty import Apply, around, batch
 
 INF = math.inf
-
-
-class Apply(nn.Module):
-    def __init__(self, function):
-        super().__init__()
-        self.function = function
-
-    def forward(self, x):
-        return self.function(x)
-
-
-def around(function):
-    """A network in which `function` is module "1", and is given the batch unchanged."""
-    torch.manual_seed(0)
-    model = nn.Sequential(nn.Linear(3, 3, bias=False), Apply(function), nn.Linear(3, 2))
-    nn.init.eye_(model[0].weight)
-    return model
-
-
-def batch(row=None):
-    x = torch.arange(1.0, 13.0).reshape(4, 3) / 4
-    if row is not None:
-        x[2] = torch.tensor(row)
-    return x
 
 
 def failure(model, x, loss=torch.sum, **options):
@@ -201,9 +178,18 @@ class Poison(torch.autograd.Function):
         return gradient * math.nan
 
 
-def test_a_custom_function():
-    origin = failure(around(Poison.apply), batch())
-    assert (origin.phase, origin.module, origin.operation) == ("backward", "1", "PoisonBackward")
+class PoisonedCopy(Poison):
+    @staticmethod
+    def forward(ctx, x):
+        return x.clone()
+
+
+@pytest.mark.parametrize("custom", [Poison, PoisonedCopy])
+def test_a_custom_function(custom):
+    origin = failure(around(custom.apply), batch())
+    assert (origin.phase, origin.module) == ("backward", "1")
+    assert origin.operation == f"{custom.__name__}Backward"
+    assert origin.source.endswith("return gradient * math.nan")
 
 
 def test_a_hook_on_a_parameter():
@@ -211,6 +197,28 @@ def test_a_hook_on_a_parameter():
     model[2].weight.register_hook(lambda g: g / 0)
     origin = failure(model, batch())
     assert (origin.phase, origin.module, origin.arrays) == ("backward", "2", ("2.weight",))
+
+
+def test_a_hook_on_a_modules_output():
+    def hooked(x):
+        x = x.relu()
+        x.register_hook(lambda g: g * math.nan)
+        return x
+
+    origin = failure(around(hooked), batch())
+    assert (origin.phase, origin.module) == ("backward", "1")
+    assert "a hook" in origin.detail
+
+
+def test_higher_derivatives_are_undisturbed():
+    model, x = around(torch.tanh), batch().requires_grad_()
+    expected = torch.func.jacrev(model)(x)
+    with gv.guard(model):
+        (gradient,) = torch.autograd.grad(model(x).sum(), x, create_graph=True)
+        gradient.norm().backward()
+        batched = torch.autograd.functional.jacobian(model, x, vectorize=True)
+        assert torch.equal(torch.func.jacrev(model)(x), expected)
+    torch.testing.assert_close(batched, expected)
 
 
 def test_autograd_grad():
@@ -285,7 +293,7 @@ def filled_by_parts(x):
         lambda x: x.masked_fill(x < 0, -INF).softmax(1),
         lambda x: x.clone().masked_fill_(x < 0, -INF).exp(),
         lambda x: (x + (x > 0).float().log()).softmax(1),
-        lambda x: x + torch.tensor(3e38).expand(4, 3).clone().clamp(max=1),
+        lambda x: x + torch.full((4, 3), 3e38).clamp(max=1),
         nn.ReLU(inplace=True),
         filled_by_parts,
         torch.vmap(torch.sin),
