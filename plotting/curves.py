@@ -9,16 +9,19 @@ from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
+from matplotlib.ticker import EngFormatter
 
 from gradvitals.core.backend import Array
 from gradvitals.core.names import is_bias
 from gradvitals.plotting import panels, style, thinning
 from gradvitals.plotting.clock import Clock, Unit
 from gradvitals.plotting.panels import Keys, Panel
+from gradvitals.tracking.records import TOTALLED
 from gradvitals.tracking.run import Run
 
 _STRETCHES = 400
 _MOST_NAMED = 8
+_PREFIXES = (*TOTALLED, "activation", "activation_grad", *panels.RESOURCES)
 _LOG_FROM = 100
 """The ratio of the largest value to the smallest from which the axis is logarithmic."""
 
@@ -111,6 +114,9 @@ def draw_curves(found: Curves, ax: Axes, *, mark: int | None = None) -> None:
         style.log_ticks(ax.yaxis)
     else:
         style.linear_ticks(ax.yaxis)
+    if keys and all(key.startswith("memory/") for key in keys):
+        ax.yaxis.set_major_formatter(EngFormatter("B", usetex=False, useMathText=False))
+    brief = dict(zip(keys, _brief(keys, found.panel.title), strict=True))
 
     entries: dict[str, Artist] = {}
     notes: dict[str, Artist] = {}
@@ -118,7 +124,7 @@ def draw_curves(found: Curves, ax: Axes, *, mark: int | None = None) -> None:
         paint = _paint(runs.index(curve.run), keys.index(curve.key), len(runs), len(keys))
         text = f"{curve.run}: {curve.key}" if len(runs) > 1 else curve.key
         notes |= _line(ax, curve, log, label=text, **paint)
-        entries[curve.run if len(runs) > 1 else curve.key] = Line2D([], [], **paint)
+        entries[curve.run if len(runs) > 1 else brief[curve.key]] = Line2D([], [], **paint)
     if len(runs) > 1:
         entries = {run: Line2D([], [], **_paint(runs.index(run), 0, 2, 1)) for run in entries}
     if len(entries) > _MOST_NAMED:
@@ -126,7 +132,7 @@ def draw_curves(found: Curves, ax: Axes, *, mark: int | None = None) -> None:
         entries = dict(list(entries.items())[: _MOST_NAMED - 1]) | rest
     if len(runs) > 1 and len(keys) > 1:
         for i, key in enumerate(keys[: len(style.DASHES)]):
-            notes[key] = Line2D([], [], color=style.MUTED, linestyle=style.DASHES[i], lw=1.2)
+            notes[brief[key]] = Line2D([], [], color=style.MUTED, linestyle=style.DASHES[i], lw=1.2)
     elif list(entries) == [found.panel.title]:
         entries = {}
     if found.band is not None:
@@ -142,6 +148,19 @@ def draw_curves(found: Curves, ax: Axes, *, mark: int | None = None) -> None:
         ax.set_yticks([])
         style.note(ax, "No finite value" if found.curves else "Nothing was recorded")
     style.heading(ax, found.panel.title, entries | notes)
+
+
+def _brief(keys: list[str], title: str) -> list[str]:
+    """Keys without the parts that all of them share, where the title stands for those.
+
+    >>> _brief(["grad/a/rms", "grad/b/rms"], "grad/*/rms"), _brief(["lr/0", "lr/1"], "Rates")
+    (['a', 'b'], ['lr/0', 'lr/1'])
+    """
+    parts = [key.split("/") for key in keys]
+    if len(keys) < 2 or {len(p) for p in parts} not in ({2}, {3}) or ", " in title:
+        return keys
+    varying = [i for i, words in enumerate(zip(*parts, strict=True)) if len(set(words)) > 1]
+    return [p[1] for p in parts] if varying == [1] and parts[0][0] in _PREFIXES else keys
 
 
 def _is_log(finite: Array, asked: bool | None) -> bool:
@@ -171,12 +190,12 @@ def _line(ax: Axes, curve: Curve, log: bool, **paint: Any) -> dict[str, Artist]:
     kept = thinning.extremes(x[shown], y[shown], _STRETCHES)
     values = np.clip(y[shown][kept], 1 / style.LIMIT if log else -style.LIMIT, style.LIMIT)
     dots: dict[str, Any] = {"marker": "o", "markersize": 2.8} if len(kept) <= 20 else {}
-    if len(kept) > 300:
-        paint |= {"linewidth": 0.8, "alpha": 0.85}
+    if len(kept) > 100:
+        paint |= {"linewidth": 0.9, "alpha": 0.85}
     ax.plot(x[shown][kept], values, **paint, **dots)
     ax.update_datalim([(x[0], 1), (x[-1], 1)], updatey=False)
     return {
-        text: style.marks(ax, thinning.spaced(x, mask, 100), *look, label=text)
+        text: style.marks(ax, thinning.spaced(x, mask, 50), *look, label=text)
         for text, (mask, *look) in off_scale.items()
         if mask.any()
     }

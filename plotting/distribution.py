@@ -50,12 +50,15 @@ class Distribution(NamedTuple):
             known = [*run.kinds, *(f"{k}/{n}" for k in run.kinds for n in run.names(k))]
             raise KeyError(f"the run has no samples of {key!r}. {suggestion(str(key), known)}")
         clock, steps = Clock.of(run, x), _telling_steps(run, kind, name)
-        if not len(run.histograms(kind, None, steps[:1] + steps[-1:]).steps):
-            raise ValueError(
-                f"the run has no histograms of {kind!r}: record it with histograms=True"
-            )
+        if not has_histograms(run, kind):
+            raise ValueError(f"the run has no histograms of {kind!r}: record with histograms=True")
         found, tallies = run.histograms(kind, name or None, steps)
         return cls(key, clock(found), tallies, clock)
+
+
+def has_histograms(run: Run, kind: str) -> bool:
+    steps = list(run.steps(kind))
+    return bool(len(run.histograms(kind, None, steps[:1] + steps[-1:]).steps))
 
 
 def _telling_steps(run: Run, kind: str, name: str) -> list[int]:
@@ -113,6 +116,7 @@ def plot_distribution(
         origin="lower",
         aspect="auto",
         interpolation="none",
+        zorder=0.9,
     )
     bar = colour_bar(image, ax)
     style.linear_ticks(bar.yaxis)
@@ -136,7 +140,7 @@ def plot_distribution(
             line = ax.axhline(end, color=colour, linestyle=dash, linewidth=1.3, label=name)
         entries[_cost(name, found.tallies[-1])] = line
     if (broken := found.tallies[:, [NANS, INFS]].any(axis=1)).any():
-        places = thinning.spaced(found.x, broken, 100)
+        places = thinning.spaced(found.x, broken, 50)
         entries["NaN or inf"] = style.marks(ax, places, 1.0, "X", style.BAD, label="non-finite")
     found.clock.draw(ax)
     ax.set(xlim=span, ylim=(bottom, top))
@@ -147,8 +151,8 @@ def plot_distribution(
 
 def _cost(name: str, tally: Array) -> str:
     """A format's name, with what a cast would lose at the last sample."""
-    shares = zip(shares_lost(tally, name), ("to 0", "overflow"), strict=True)
+    shares = zip(shares_lost(tally, name), ("underflow", "overflow"), strict=True)
     lost = [
         f"{'<1%' if share < 0.01 else f'{share:.0%}'} {fate}" for share, fate in shares if share
     ]
-    return f"{name} range" + (f": {', '.join(lost)}" if lost else "")
+    return f"{name}: {', '.join(lost)}" if lost else f"{name} range"

@@ -1,6 +1,7 @@
 """Gradient flow: the mean and largest magnitude of each layer's gradient, in model order."""
 
 import math
+import os
 from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
@@ -17,10 +18,14 @@ from gradvitals.tracking.records import Table
 from gradvitals.tracking.run import Run
 
 _STATES: dict[str, tuple[str, str, dict[str, Any]]] = {
-    "non-finite": ("X", style.BAD, {"markersize": 8}),
-    "zero": ("o", style.PINK, {"markerfacecolor": "none"}),
-    "missing": ("v", style.ORANGE, {}),
-    "frozen": ("s", style.MUTED, {}),
+    "non-finite": ("X", style.BAD, {"markersize": 10}),
+    "zero": (
+        "o",
+        style.PINK,
+        {"markerfacecolor": style.PAPER, "markeredgecolor": style.PINK, "markeredgewidth": 1.6},
+    ),
+    "missing": ("v", style.ORANGE, {"markersize": 9, "markeredgewidth": 0}),
+    "frozen": ("s", style.MUTED, {"markeredgewidth": 0}),
 }
 _MOST_BARS = 100
 _LABEL_PITCH = 0.15  # Inches between upright labels.
@@ -91,7 +96,7 @@ def plot_flow(flow: Flow, *, ax: Axes | None = None, epoch: int | None = None) -
         places = np.flatnonzero(flow.states == state)
         if not len(places):
             continue
-        options = options | {"markersize": scale * options.get("markersize", 6), "label": state}
+        options = options | {"markersize": scale * options.get("markersize", 7), "label": state}
         height = 0.965 if state == "non-finite" else 0.035
         entries[f"{state} ({len(places)})"] = style.marks(
             ax, places, height, marker, colour, **options
@@ -119,8 +124,10 @@ def _bars(ax: Axes, flow: Flow) -> dict[str, Artist]:
     style.log_ticks(ax.yaxis)
     if not drawn.any():
         ax.set_yticks([])
-        unrun = np.isin(flow.states, ["missing", "frozen"]).all()
-        style.note(ax, "No gradients: plot after backward() and before zero_grad()" * unrun.item())
+        if np.isin(flow.states, ["missing", "frozen"]).all():
+            style.note(ax, "No gradients: plot after backward() and before zero_grad()")
+        else:
+            style.note(ax, "No gradient has a finite value other than zero")
         return {}
     entries: dict[str, Artist] = {}
     for text, values, colour in (("max", peak, style.SKY), ("mean", mean, style.BLUE)):
@@ -133,15 +140,14 @@ def _bars(ax: Axes, flow: Flow) -> dict[str, Artist]:
             edges = np.arange(len(values) + 1) - 0.5
             outline = 0.4 * (len(values) > 60 * style.inches(ax)[0])
             ax.stairs(values, edges, baseline=floor, fill=True, lw=outline, label=text, **paint)
-        entries[f"{text} |gradient|"] = Patch(linewidth=0, **paint)
+        entries[text] = Patch(linewidth=0, **paint)
     return entries
 
 
 def _name_layers(ax: Axes, flow: Flow) -> None:
     count, (width, height) = len(flow.names), style.inches(ax)
-    texts = [style.short(name, int(min(max(height * 9, 16), 36))) for name in flow.names]
     pitch = width / count
-    places = list(range(count))
+    names, places = flow.names, list(range(count))
     if pitch < _LABEL_PITCH * 0.8:
         # Where not every layer can be named, those that begin a stretch of trouble come first.
         gap = math.ceil(_LABEL_PITCH / pitch)
@@ -153,10 +159,24 @@ def _name_layers(ax: Axes, flow: Flow) -> None:
                 places.append(int(i))
                 free[max(i - gap + 1, 0) : i + gap] = False
         places.sort()
-        style.label(ax, x=f"{count:,} arrays in model order")
+        names, pattern = _without_shared_ends(names)
+        style.label(ax, x=f"{count:,} arrays in model order{pattern}")
+    texts = [style.short(name, int(min(max(height * 9, 16), 36))) for name in names]
     turn: dict[str, Any] = {}
     if max(map(len, texts)) * 0.062 > pitch:
         upright = pitch < 0.24
         turn = {"rotation": 90 if upright else 40, "ha": "right", "rotation_mode": "anchor"}
         turn["va"] = "center" if upright else "top"
     style.name_ticks(ax.xaxis, places, [texts[i] for i in places], **turn)
+    for i, text in zip(places, ax.get_xticklabels(), strict=True):
+        if flow.states[i] == "non-finite":
+            text.set_color(style.BAD)
+
+
+def _without_shared_ends(names: tuple[str, ...]) -> tuple[tuple[str, ...], str]:
+    """Names without the words that all begin or end with, and a remark that says which."""
+    split = [name.split(".") for name in names]
+    head = os.path.commonprefix([parts[:-3] for parts in split])
+    tail = os.path.commonprefix([parts[len(head) + 2 :][::-1] for parts in split])[::-1]
+    rest = tuple(".".join(parts[len(head) : len(parts) - len(tail)]) for parts in split)
+    return rest, f": {'.'.join([*head, '*', *tail])}" if head or tail else ""

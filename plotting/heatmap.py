@@ -20,6 +20,7 @@ from gradvitals.tracking.run import Run
 
 CELLS_PER_INCH = 50
 """Few enough that each cell gets a pixel of its own."""
+_ZERO = "#b4bbc2"
 _SHARES = frozenset(UNIT_FIGURES) - {"spread"}
 
 
@@ -88,12 +89,12 @@ def plot_heatmap(
     entries: dict[str, Artist] = {}
     if zero.any() or broken.any():
         states = np.where(broken, 1, np.where(zero, 0, np.nan))
-        ax.imshow(states, cmap=ListedColormap(["#b4bbc2", style.BAD]), vmin=0, vmax=1, **place)
+        ax.imshow(states, cmap=ListedColormap([_ZERO, style.BAD]), vmin=0, vmax=1, **place)
     if broken.any():
-        places = thinning.spaced(found.x, found.broken.any(axis=1), 100)
+        places = thinning.spaced(found.x, found.broken.any(axis=1), 50)
         entries["NaN or inf"] = style.marks(ax, places, 1.0, "X", style.BAD, label="non-finite")
     if zero.any():
-        entries["zero" if np.nanmin(values) == 0 else "≤ 0"] = Patch(color="#b4bbc2")
+        entries["zero" if np.nanmin(values) == 0 else "≤ 0"] = Patch(color=_ZERO)
     if np.isfinite(shown).any():
         bar = colour_bar(image, ax)
         (style.log_ticks if logarithmic else style.linear_ticks)(bar.yaxis)
@@ -127,7 +128,7 @@ def _scale(values: Array, key: str, log: bool | None) -> tuple[Normalize, str]:
     if len(positive) and (log or (log is None and low >= 0 and high > 20 * positive.min())):
         return LogNorm(min(positive.min(), positive.max() / 2), positive.max()), style.RAMP
     if low < 0 < high:
-        return Normalize(-max(-low, high), max(-low, high)), "PuOr_r"
+        return Normalize(-max(-low, high), max(-low, high)), "PRGn"
     if low == high:
         low, high = sorted((0, high or 1))
     return Normalize(low, high), style.RAMP

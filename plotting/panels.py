@@ -19,9 +19,9 @@ class Panel(NamedTuple):
     """None leaves the scale to the values."""
 
 
-_RESOURCES = ("time", "examples_per_second", "memory")
+RESOURCES = ("time", "examples_per_second", "memory")
 _BOOKKEEPING = re.compile(
-    rf"({'|'.join((*TOTALLED, *_RESOURCES, 'grad_applied', 'batch'))})/.*|micro_batches|epoch",
+    rf"({'|'.join((*TOTALLED, *RESOURCES, 'grad_applied', 'batch'))})/.*|micro_batches|epoch",
     re.DOTALL,
 )
 
@@ -55,7 +55,7 @@ _LEARNING: dict[str, tuple[str, Callable[[str], bool], bool | None]] = {
 _TIMING: dict[str, tuple[str, Callable[[str], bool], bool | None]] = {
     "time": ("Time (seconds)", _like("time/*"), None),
     "throughput": ("Examples a second", _like("examples_per_second/*"), False),
-    "memory": ("Memory (bytes)", _like("memory/*"), False),
+    "memory": ("Memory", _like("memory/*"), False),
 }
 _NAMED = _LEARNING | _TIMING
 
@@ -121,3 +121,19 @@ def _panel(runs: Sequence[Run], word: object) -> Panel:
     short = [name for name in _NAMED if _named([name], _scalar_keys(runs))]
     near = [key for key in known if key.count("/") < 2 or word.count("/") > 1]
     raise KeyError(f"nothing was recorded as {word!r}. {suggestion(word, [*short, *near])}")
+
+
+def grouped(run: Run, keys: Iterable[str]) -> list[Panel]:
+    """These keys, with those that share a scale in one panel."""
+    scalars = set(run.scalar_keys())
+    groups: dict[str, list[str]] = {}
+    for key in keys:
+        if key in scalars:
+            title = next((title for title, test, _ in _NAMED.values() if test(key)), key)
+        else:
+            title = f"{key.partition('/')[0]}/*/{key.rpartition('/')[2]}"
+        groups.setdefault(title, []).append(key)
+    return [
+        Panel(title if len(own) > 1 or own[0] in scalars else own[0], tuple(own))
+        for title, own in groups.items()
+    ]

@@ -2,6 +2,7 @@
 
 import io
 import math
+import textwrap
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -129,12 +130,12 @@ def legend(ax: Axes, handles: Sequence[Artist], labels: Sequence[str], **options
 
 def heading(ax: Axes, title: str, entries: Mapping[str, Artist]) -> None:
     """A title, and under it a legend that covers none of the data."""
-    widths = [0.45 + 0.066 * len(short(text, 48)) for text in entries]
+    widths = [0.42 + 0.064 * len(short(text, 48)) for text in entries]
 
     def width(columns: int) -> float:
         return sum(max(part) for part in np.array_split(widths, columns))
 
-    fitting = (n for n in range(len(widths), 1, -1) if width(n) < inches(ax)[0] * 1.05)
+    fitting = (n for n in range(len(widths), 1, -1) if width(n) < inches(ax)[0] * 1.12)
     columns = next(fitting, 1)
     place = {"loc": "lower left", "bbox_to_anchor": (0, 1), "borderaxespad": 0.3, "borderpad": 0}
     legend(ax, list(entries.values()), list(entries), ncols=columns, frameon=False, **place)
@@ -143,7 +144,7 @@ def heading(ax: Axes, title: str, entries: Mapping[str, Artist]) -> None:
 
 def marks(ax: Axes, places: Any, height: float, marker: str, colour: str, **style: Any) -> Artist:
     """Markers at a height between 0 and 1, for values that have no place on the y-axis."""
-    style = {"markersize": 6, "markeredgewidth": 0.0 if marker == "X" else 1.1} | style
+    style = {"markersize": 7, "markeredgewidth": 0.5, "markeredgecolor": ax.get_facecolor()} | style
     line = Line2D(places, np.full(len(places), height), ls="", marker=marker, c=colour, **style)
     line.set(transform=ax.get_xaxis_transform(), clip_on=False, zorder=5, in_layout=False)
     return ax.add_artist(line)
@@ -152,7 +153,8 @@ def marks(ax: Axes, places: Any, height: float, marker: str, colour: str, **styl
 def note(ax: Axes, text: str) -> None:
     """Say in the middle of the axes why they hold so little."""
     place: dict[str, Any] = {"ha": "center", "va": "center", "transform": ax.transAxes}
-    ax.text(0.5, 0.5, printable(text), color=MUTED, size=FONT, **place, **TEXT)
+    lines = textwrap.fill(printable(text), max(20, int(inches(ax)[0] * 12)))
+    ax.text(0.5, 0.5, lines, color=MUTED, size=FONT, in_layout=False, **place, **TEXT)
 
 
 def tick_text(value: float, digits: int = 6) -> str:

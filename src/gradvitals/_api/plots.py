@@ -3,7 +3,7 @@
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
@@ -49,7 +49,7 @@ def plot_grad_flow(
     >>> import numpy as np
     >>> figure = plot_grad_flow({"fc": {"weight": np.ones(3), "bias": None}})
     >>> [text.get_text() for text in figure.axes[0].get_legend().get_texts()]
-    ['max |gradient|', 'mean |gradient|', 'missing (1)']
+    ['max', 'mean', 'missing (1)']
     """
     step = None if step is None else check_step("step", step)
     epoch = None if epoch is None else check_step("epoch", epoch)
@@ -142,6 +142,32 @@ def plot_comparison(comparison: Comparison, *, ax: Axes | None = None) -> Figure
     from gradvitals.plotting import comparison as drawing
 
     return drawing.plot_comparison(comparison, ax=ax)
+
+
+def report(
+    source: Runs | Comparison,
+    path: str | os.PathLike[str],
+    *,
+    title: str | None = None,
+    x: Unit = "steps",
+    diagnose: Mapping[str, Any] | None = None,
+    progress: bool = True,
+) -> Path:
+    """Write one HTML file that needs no network or server, and return its path.
+
+    Args:
+        source: A run, its folder or its monitor; several in a list; a dict that names them; or
+            what `compare` returns. A run may still be being written.
+        x: "steps", "epochs" or "examples".
+        diagnose: Arguments for `gradvitals.diagnose`, whose findings come first on the page.
+        progress: Whether to show on stderr how far a slow report has got.
+    """
+    from gradvitals.plotting import page
+
+    target = page.checked(path)
+    if isinstance(source, Comparison):
+        return page.save(page.of_comparison(source, title), target)
+    return page.save(page.of_runs(_named(source), title, x, diagnose or {}, progress), target)
 
 
 def _named(given: Runs) -> dict[str, Run]:
