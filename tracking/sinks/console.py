@@ -1,0 +1,68 @@
+"""The console sink."""
+
+import math
+from typing import TextIO
+
+from rich.text import Text
+
+from gradvitals.core.names import Patterns
+from gradvitals.tracking.records import Snapshot
+from gradvitals.tracking.sinks.events import notice
+from gradvitals.tracking.sinks.selection import KeyFilter, Thinning, comes_with_samples
+from gradvitals.tracking.terminal import console, number, plain
+
+_STYLES = {"error": "bold red", "warning": "yellow"}
+
+
+class ConsoleSink:
+    """Prints a line of values now and then, and findings and NaNs when they come.
+
+    Args:
+        every: Print each key once in this many steps. Occasional values are always printed.
+        include, exclude: Globs, compiled regexes or functions that choose keys. The default is
+            what was logged, with `grad/norm`, and none of the sampled figures.
+        events: Whether to print findings and the origin of a NaN.
+        file: Where to print, if not to standard output.
+    """
+
+    def __init__(
+        self,
+        *,
+        every: int | None = 50,
+        include: Patterns = None,
+        exclude: Patterns = None,
+        events: bool = True,
+        file: TextIO | None = None,
+    ) -> None:
+        self._thin, self._keys = Thinning(every), KeyFilter(include, exclude)
+        self._brief, self._events = include is None, events
+        self._console = console(file)
+
+    def write(self, snapshot: Snapshot) -> None:
+        due = self._thin(snapshot)
+        if self._brief:
+            logged = {
+                key: value for key, value in due.scalars.items() if not comes_with_samples(key)
+            }
+            due = Snapshot(due.step, logged)
+        lead = (f"step {snapshot.step}", "bold")
+        if values := self._keys.values(due):
+            line = Text.assemble(lead)
+            for key, value in values.items():
+                style = "" if math.isfinite(value) else _STYLES["error"]
+                line.append_text(
+                    Text.assemble("  ", plain(key, "dim"), " ", (number(value), style))
+                )
+            self._print(line)
+        for event in snapshot.events if self._events else ():
+            if told := notice(event):
+                text = ("\n".join(told.lines), _STYLES.get(told.severity, ""))
+                self._print(Text.assemble(lead, "  ", text))
+
+    def close(self) -> None:
+        """The stream is the user's, and stays open."""
+
+    def _print(self, text: Text) -> None:
+        encoding = self._console.encoding
+        text.plain = text.plain.encode(encoding, "replace").decode(encoding)
+        self._console.print(text, soft_wrap=True)

@@ -1,0 +1,159 @@
+"""The Weights & Biases sink.
+
+Every row of a W&B history takes a step of the run's counter, and data for an earlier step is
+dropped. So a logger that must not move the counter can only add to the row that the user has open.
+"""
+
+import glob
+import logging
+from typing import Any, NamedTuple
+
+from gradvitals.core.errors import require
+from gradvitals.core.names import Patterns
+from gradvitals.tracking.records import Snapshot
+from gradvitals.tracking.sinks.buckets import buckets
+from gradvitals.tracking.sinks.jsonl import JSONLinesSink
+from gradvitals.tracking.sinks.rows import field
+from gradvitals.tracking.sinks.selection import KeyFilter, Thinning
+from gradvitals.tracking.terminal import printable
+
+_BACKLOG = 16
+"""Steps that may wait for a row of the history."""
+
+
+class _Waiting(NamedTuple):
+    step: int
+    keys: frozenset[str]
+    row: dict[str, Any]
+
+
+def _check_open(run: Any) -> None:
+    # W&B has no public way to ask this.
+    if getattr(run, "_is_finished", False):
+        raise RuntimeError(
+            "the W&B run was finished first and misses the last steps: close the monitor, and "
+            "then finish the run"
+        )
+
+
+def _counter(run: Any) -> int:
+    # A finished run leaves the question unanswered until it times out.
+    _check_open(run)
+    return int(run.step)
+
+
+class WandbSink:
+    """Adds scalars and histograms to the user's W&B run, charted against `PREFIX/step`.
+
+    It never moves the run's step counter and never finishes the run. Each row that the user logs
+    carries one of our steps into the charts, and the run's file `PREFIX.jsonl` has them all.
+
+    Args:
+        run: A run from `wandb.init`. The default is the one that is active at the first write.
+        every: Write each key once in this many steps. Occasional values are always written.
+        include, exclude: Globs, compiled regexes or functions that choose keys. A histogram's key
+            is `kind/name/histogram`.
+        prefix: Goes before each key, so that none overwrites one of the user's.
+        commit: Give each step a row of its own, which does move the counter. This is for a run in
+            which nothing else is logged, or nothing with `step=`.
+    """
+
+    def __init__(
+        self,
+        run: Any = None,
+        *,
+        every: int | None = 1,
+        include: Patterns = None,
+        exclude: Patterns = None,
+        prefix: str = "vitals",
+        commit: bool = False,
+    ) -> None:
+        if run is not None and not hasattr(run, "define_metric"):
+            raise TypeError(f"{run!r} is not a W&B run: pass what wandb.init returned, or nothing")
+        self._prefix = prefix.strip("/")
+        if not self._prefix or "*" in prefix:
+            raise ValueError(f"prefix is {prefix!r}: pass a word, such as 'vitals'")
+        self._thin, self._keys = Thinning(every), KeyFilter(include, exclude)
+        self._wandb = require("wandb", "wandb")
+        self._given, self._commit = run, commit
+        self._axis = f"{self._prefix}/step"
+        self._run: Any = None
+        self._file: JSONLinesSink | None = None
+        self._waiting: list[_Waiting] = []
+        self._taken: int | None = None
+        """The run's step whose row last got one of ours."""
+        self._placed = 0
+        self._saved = False
+
+    def write(self, snapshot: Snapshot) -> None:
+        if self._run is None:
+            self._join()
+        if self._run.disabled:
+            return
+        _check_open(self._run)
+        due = self._thin(snapshot)
+        if self._file is not None:
+            self._keep(self._file, due)
+        values: dict[str, Any] = self._keys.values(due)
+        for key, found in buckets(due, self._keys):
+            values[key] = self._wandb.Histogram(np_histogram=(found.counts, found.edges))
+        if values:
+            row = {f"{self._prefix}/{printable(field(key))}": x for key, x in values.items()}
+            row[self._axis] = due.step
+            if self._commit:
+                self._run.log(row)
+                return
+            self._queue(due.step, row)
+        # The counter is read after logging, so that a row is never taken twice, whatever the
+        # user's thread does in between.
+        if self._waiting and _counter(self._run) != self._taken:
+            self._run.log(self._waiting.pop(0).row, commit=False)
+            self._taken, self._placed = _counter(self._run), self._placed + 1
+
+    def close(self) -> None:
+        run, waiting, placed = self._run, self._waiting, self._placed
+        if self._file is not None:
+            self._file.close()
+        self._run, self._file, self._waiting, self._taken, self._placed = None, None, [], None, 0
+        if waiting:
+            _check_open(run)
+            # The last row becomes the run's summary, so it gets the latest value of every key.
+            run.log({key: x for held in waiting for key, x in held.row.items()}, commit=False)
+            if placed <= 1:
+                logging.getLogger("gradvitals").warning(
+                    "W&B charts have only our last step, since the run logged no rows for the "
+                    "others to join. They are in its file %s.jsonl, and WandbSink(commit=True) "
+                    "charts them all",
+                    self._prefix,
+                )
+
+    def _join(self) -> None:
+        run = self._wandb.run if self._given is None else self._given
+        if run is None:
+            raise RuntimeError(
+                "no W&B run is active: call wandb.init before training, and finish the run only "
+                "after the monitor has closed"
+            )
+        if not run.disabled:
+            run.define_metric(self._axis, hidden=True)
+            run.define_metric(f"{self._prefix}/*", step_metric=self._axis)
+            self._file = JSONLinesSink(run.dir, include=self._keys, name=f"{self._prefix}.jsonl")
+            # Such a run has no counter to move, nor one to read.
+            self._commit |= run.settings.mode == "shared"
+        self._run, self._saved = run, False
+
+    def _keep(self, file: JSONLinesSink, snapshot: Snapshot) -> None:
+        file.write(snapshot)
+        if not self._saved and file.path.exists():
+            self._saved = True
+            self._run.save(glob.escape(str(file.path)), base_path=self._run.dir, policy="end")
+
+    def _queue(self, step: int, row: dict[str, Any]) -> None:
+        waiting = self._waiting
+        if waiting and waiting[-1].step == step:
+            row = waiting.pop().row | row
+        waiting.append(_Waiting(step, frozenset(row), row))
+        if len(waiting) > _BACKLOG:
+            # The step with the commonest keys gives way, so validation and samples are charted.
+            shapes = [held.keys for held in waiting]
+            del waiting[shapes.index(max(shapes, key=shapes.count))]
