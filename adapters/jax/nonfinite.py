@@ -44,8 +44,8 @@ def find_nonfinite(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Orig
 
     def flat(*traced: Any) -> list[Any]:
         remaining = iter(traced)
-        fn, args, kwargs = structure.unflatten(
-            [next(remaining) if _is_array(x) else x for x in leaves]
+        fn, args, kwargs = jax.tree.unflatten(
+            structure, [next(remaining) if _is_array(x) else x for x in leaves]
         )
         named = list(_named(intercept(fn, in_scope)(*args, **kwargs)))
         # An nnx step returns its loss, and writes the new weights to its arguments.

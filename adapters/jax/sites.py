@@ -69,6 +69,7 @@ class Site:
     def _frames(self) -> list[tuple[CodeType, int]]:
         """The calls that led here, innermost first."""
         traceback = self.equation.source_info.traceback
+        frames: list[tuple[CodeType, int]]
         frames = list(zip(*traceback.raw_frames(), strict=True)) if traceback else []
         # A jaxpr is cached, so the frames outside its own trace may be an earlier caller's.
         starts = (i for i, (code, _) in enumerate(frames) if code.co_name.startswith("trace_to_"))

@@ -30,8 +30,8 @@ _ARRIVED = (
 
 
 @functools.cache
-def _only_moves(kind: type) -> bool:
-    return _MOVES.fullmatch(kind.__name__) is not None
+def _only_moves(kind: str) -> bool:
+    return _MOVES.fullmatch(kind) is not None
 
 
 class BackwardTrace:
@@ -73,14 +73,14 @@ class BackwardTrace:
             node, user, past_model = pending.pop()
             # The inner nodes of a composite operation have no label, and take that of its last.
             site = node.metadata.get(self._forward, user)
-            kind = type(node)
-            if kind.__name__ == "AccumulateGrad":
+            kind = type(node).__name__
+            if kind == "AccumulateGrad":
                 self.leaves[node] = node.variable
                 leaves.append(node)
                 continue
             if self._every_node:
                 self._handles.append(node.register_prehook(functools.partial(self._begin, site)))
-            if kind.__name__ == "CheckpointFunctionBackward":
+            if _is_checkpoint(node):
                 self._hook_checkpoint(node, mode)
             past_model = past_model or site.module is not None
             # A module's output is where users hook gradients, so it is looked at in any case.
@@ -157,10 +157,10 @@ class BackwardTrace:
         if nonfinite(list(saved.values())):
             detail += " A value that is masked afterwards still has a gradient: mask the operand."
         custom = getattr(getattr(node, "_forward_cls", None), "backward", None)
-        if code := getattr(getattr(custom, "__wrapped__", custom), "__code__", None):
-            if not is_plumbing(code.co_filename):
-                last = max(line or 0 for _, _, line in code.co_lines())
-                site = dataclasses.replace(site, file=code.co_filename, line=last)
+        code = getattr(getattr(custom, "__wrapped__", custom), "__code__", None)
+        if code is not None and not is_plumbing(code.co_filename):
+            last = max(line or 0 for _, _, line in code.co_lines())
+            site = dataclasses.replace(site, file=code.co_filename, line=last)
         gradients = {f"gradient {i}" if i else "gradient": g for i, g in enumerate(received)}
         origin = Origin(
             "backward" if past_model else "loss",
@@ -193,7 +193,7 @@ def _is_checkpoint(node: Node) -> bool:
 
 
 def _feeds_parameter(node: Node) -> bool:
-    while _only_moves(type(node)) and len(node.next_functions) == 1:
+    while _only_moves(type(node).__name__) and len(node.next_functions) == 1:
         node = node.next_functions[0][0]
     return isinstance(getattr(node, "variable", None), torch.nn.Parameter)
 

@@ -90,7 +90,8 @@ class ForwardTrace:
     def label(self, found: list[Tensor], site: Site) -> None:
         """Tell the backward pass where these tensors were made, unless it has been told."""
         for x in found:
-            if (node := x.grad_fn) is not None:
+            node: Any = x.grad_fn
+            if node is not None:
                 node.metadata.setdefault(self, site)
 
     def batch_sizes(self) -> list[int]:

@@ -160,7 +160,7 @@ class Guard:
 
     def _resume(self) -> None:
         if not self._tracing:
-            self._mode.__enter__()
+            self._mode.__enter__()  # type: ignore[no-untyped-call]
             self._tracing = True
 
     def _pause(self) -> bool:

@@ -92,7 +92,8 @@ class Replay:
             if not self._calls:
                 self._devices = recording.devices_of(self._model)
             self._open = Call(
-                *map_tensors(detached_copy, (args, dict(kwargs))),
+                map_tensors(detached_copy, args),
+                map_tensors(detached_copy, dict(kwargs)),
                 self._buffers(),
                 [name for name, module in self._modules.items() if not module.training],
                 recording.autocast_state(self._devices),

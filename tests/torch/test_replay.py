@@ -166,6 +166,15 @@ def test_a_model_that_is_never_called_is_not_replayed(tmp_path):
     assert "no call of the model was seen" in event.data["detail"]
 
 
+@pytest.mark.filterwarnings("ignore:`torch.jit.trace")
+def test_a_model_that_cannot_be_rerun_still_has_its_batch_saved(tmp_path):
+    model = nn.Sequential(Apply(torch.log), torch.jit.trace(nn.Linear(3, 2), batch()))
+    origin = train(model, tmp_path, [[batch([1, -1, 1])]])
+    assert origin.phase is None
+    assert "TorchScript" in origin.detail
+    assert (tmp_path / "nonfinite-step-0.pt").exists()
+
+
 def test_copies_are_not_recorded_and_no_hook_stays(tmp_path):
     model = nn.Linear(3, 2)
     with gv.watch(model, torch.optim.SGD(model.parameters(), lr=0.1), tmp_path, replay=True):
