@@ -76,6 +76,7 @@ class Watcher(Monitor):
         self._sees_forward = self._counts_batches = self._alarmed = self._looked_for_scaler = False
         self._trains_in_eval_mode = False
         self._blind_steps = 0
+        self._autocast: str | None = None
         self._logged: set[str] = set()
         self._hooks, self._lazy_hooks = Hooks(), Hooks()
         self._scaler = None if scaler is None else self._tap(scaler)
@@ -231,6 +232,8 @@ class Watcher(Monitor):
             if self._activations is not None and not self._now.forward_passes:
                 self._activations.disarm()
             return
+        if self._sampling and self._autocast is None:
+            self._note_autocast()
         if self._sampling and self._activations is not None:
             self._activations.enter_model((*args, *kwargs.values()))
         if (
@@ -242,6 +245,13 @@ class Watcher(Monitor):
             if not self._counts_batches:
                 for key, size in resources.batch_sizes(args or kwargs).items():
                     now.scalars[key] = now.scalars.get(key, 0.0) + size
+
+    def _note_autocast(self) -> None:
+        """The weights' dtypes do not show that the gradients pass through a narrower one."""
+        device = next((p.device.type for p in self._model.parameters()), "cpu")
+        if torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device):
+            self._autocast = str(torch.get_autocast_dtype(device)).removeprefix("torch.")
+            self._now.events.append(Event(self.step, "model", {"autocast": self._autocast}))
 
     def _backward_began(self, lane: Lane, first: Tensor) -> None:
         if not self._begun:
