@@ -1,6 +1,7 @@
 """Flax, linen and nnx: find and name the modules of a model while it runs."""
 
 import contextlib
+import inspect
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -126,3 +127,20 @@ def detach(
         return [copied(t) if own else t for t, own in zip(trees, found, strict=True)], changes
 
     return attach, lambda changed: nnx.update(nodes, changed) if changed else None
+
+
+def model_being_optimized() -> Any:
+    """The model of an `nnx.Optimizer` whose constructor is running, or None.
+
+    The optimizer hands its transformation a sorted state, and only the model knows its own order.
+    """
+    frame = inspect.currentframe()
+    while frame is not None:
+        if frame.f_code.co_name == "__init__" and frame.f_globals.get("__name__", "").startswith(
+            "flax."
+        ):
+            model = frame.f_locals.get("model")
+            if isinstance(model, nnx.Module):
+                return model
+        frame = frame.f_back
+    return None

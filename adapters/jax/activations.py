@@ -15,6 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from gradvitals.adapters.jax import pytrees
 from gradvitals.adapters.jax.backend import BACKEND, partitioned_freely
 from gradvitals.adapters.jax.calls import Call, indexed
 from gradvitals.adapters.jax.interception import intercept, library_of
@@ -27,8 +28,8 @@ from gradvitals.core.measurement import Measurement, measure
 from gradvitals.core.moments import MOMENTS, WIDTH
 from gradvitals.core.names import Patterns, select
 from gradvitals.core.units import UNIT_FIGURES, unit_figures
+from gradvitals.tracking.records import MODEL
 
-OUTPUT, INPUT = "output", "input"
 _BOUNDS = {"logistic": (0.0, 1.0), "sigmoid": (0.0, 1.0), "tanh": (-1.0, 1.0)}
 
 
@@ -72,7 +73,7 @@ def capture(
         result, readings, missed = _run(function, args, kwargs, reader)
         if missed:
             warnings.warn(
-                f"{listed(dict.fromkeys(site.name or OUTPUT for site in missed))} ran inside a "
+                f"{listed(dict.fromkeys(site.name or MODEL for site in missed))} ran inside a "
                 "while_loop or a shard_map and were not captured: use scan for the loop, "
                 "and call capture inside the shard_map",
                 VitalsWarning,
@@ -108,6 +109,29 @@ def _is_float(x: Any) -> bool:
     return isinstance(x, jax.Array | np.ndarray) and jnp.issubdtype(x.dtype, jnp.inexact)
 
 
+def _tapped(value: Any, site: Callable[[Array, str], Site]) -> Any:
+    """`value` with its arrays marked. `site` gets each one's place, or "" for the main one."""
+    leaves: dict[str, Array] = {}
+    _replaced(value, "", leaves.setdefault)
+    # A model that returns its loss first is better known by what follows.
+    main = next((place for place, x in leaves.items() if x.ndim), next(iter(leaves), None))
+    marked = {place: tap(x, site(x, "" if place == main else place)) for place, x in leaves.items()}
+    return _replaced(value, "", lambda place, x: marked[place])
+
+
+def _replaced(node: Any, place: str, new: Callable[[str, Array], Array]) -> Any:
+    if _is_float(node):
+        return new(place, node)
+    opened = None if library_of(node) else pytrees.children(node)
+    if opened is None:
+        return node
+    keys, values, rebuild = opened
+    parts = [_replaced(x, f"{place}:{key}", new) for key, x in zip(keys, values, strict=True)]
+    if all(a is b for a, b in zip(parts, values, strict=True)):
+        return node
+    return dict(zip(node, parts, strict=True)) if type(node) is dict else rebuild(parts)
+
+
 class _Tapper:
     """The callback that marks the model's inputs and each module's output."""
 
@@ -115,20 +139,17 @@ class _Tapper:
         self._last: tuple[tuple[int, ...], int] = ((), -1)
 
     def __call__(self, call: Call) -> Any:
-        args = list(call.args)
+        args, kwargs = call.args, call.kwargs
         if not call.depth and not call.name:
-            for position, x in enumerate(args):
-                if _is_float(x):
-                    args[position] = tap(x, Site(str(position), differentiable=False))
-        output = call.run(*args, **call.kwargs)
-        leaves, structure = jax.tree.flatten(output, is_leaf=lambda x: library_of(x) is not None)
-        first = next((i for i, x in enumerate(leaves) if _is_float(x)), None)
-        if first is None:
-            return output
+            inputs = _tapped((*args, *kwargs.values()), lambda _, place: Site("", place, False))
+            args, kwargs = inputs[: len(args)], dict(zip(kwargs, inputs[len(args) :], strict=True))
         leads = bool(call.stacks) and call.stacks[-1].name == call.name
-        axis = self._unit_axis(call.module, leaves[first].shape)
-        leaves[first] = tap(leaves[first], Site(call.name, call.stacks, leads, unit_axis=axis))
-        return structure.unflatten(leaves)
+
+        def site(x: Array, place: str) -> Site:
+            axis = self._unit_axis(call.module, x.shape)
+            return Site(call.name, place, True, call.stacks, leads, axis)
+
+        return _tapped(call.run(*args, **kwargs), site)
 
     def _unit_axis(self, module: Any, shape: tuple[int, ...]) -> int:
         if library_of(module) != "equinox" or len(shape) < 2:
@@ -191,18 +212,18 @@ def _names(slots: Sequence[Slot]) -> list[str]:
     # A stack that a Python loop went through shows as one call for each slice.
     calls: dict[Any, list[Site]] = defaultdict(list)
     for slot in slots:
-        calls[slot.site.name, slot.slices].append(slot.site)
+        calls[slot.site.name, slot.site.place, slot.slices].append(slot.site)
     names = []
     for slot in slots:
         site, indices = slot.site, {}
         for stack in site.stacks:
             index, covered = slot.covered(stack)
-            alike = calls[site.name, slot.slices]
+            alike = calls[site.name, site.place, slot.slices]
             if covered == stack.length:
                 indices[stack.name] = index
             elif len(alike) * covered == stack.length:
                 indices[stack.name] = alike.index(site) * covered + index
-        names.append(indexed(site.name, indices) or OUTPUT)
+        names.append((indexed(site.name, indices) or MODEL) + site.place)
     return names
 
 
@@ -220,10 +241,11 @@ def _measurements(
             "arrays of your own to monitor.record(step, activations={...})"
         )
     names = dict(zip(forward, _names([slots[row] for row in forward]), strict=True))
-    chosen = set(select(list(names.values()), include, exclude))
+    modules = {row: name.removesuffix(slots[row].site.place) for row, name in names.items()}
+    chosen = set(select(list(modules.values()), include, exclude))
     if not chosen:
         raise ValueError("include and exclude leave no module to capture: widen them")
-    names = {row: name for row, name in names.items() if name in chosen}
+    names = {row: name for row, name in names.items() if modules[row] in chosen}
 
     backward = defaultdict(list)
     for row in rows:
@@ -248,7 +270,7 @@ def _measurements(
         return Measurement(kind, tuple(named.values()), stats, tallies, *extras)
 
     kinds = {
-        INPUT: {row: slots[row].site.name for row in inputs},
+        "input": {row: MODEL + slots[row].site.place for row in inputs},
         "activation": names,
         "activation_grad": gradients,
     }

@@ -27,7 +27,7 @@ class MappedBackend(JaxBackend):
 
     def __init__(self, axis_name: Any, replicas: Array | None = None) -> None:
         super().__init__(jnp)
-        self.axes = tuple(axis_name) if isinstance(axis_name, tuple | list) else (axis_name,)
+        self.axes = _as_axes(axis_name)
         self.replicas = replicas
         try:
             self.devices = math.prod(map(lax.axis_size, self.axes))
@@ -80,6 +80,18 @@ class MappedBackend(JaxBackend):
             equal = marks == lax.slice_in_dim(marks, 0, 1, axis=position)
             same &= split | equal.reshape(-1, len(arrays)).all(0)
         return same
+
+
+def mapped_axes(axis_name: Any, arrays: Sequence[Array]) -> tuple[Hashable, ...]:
+    """The axes that were named, and those over which a `shard_map` has split the arrays."""
+    split = frozenset().union(*map(_varying, arrays))
+    return tuple(dict.fromkeys([*_as_axes(axis_name), *sorted(split, key=str)]))
+
+
+def _as_axes(axis_name: Any) -> tuple[Hashable, ...]:
+    if axis_name is None:
+        return ()
+    return tuple(axis_name) if isinstance(axis_name, tuple | list) else (axis_name,)
 
 
 def _varying(x: Array) -> frozenset[Hashable]:

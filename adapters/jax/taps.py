@@ -24,10 +24,12 @@ class Site:
     """A tapped value in one module call."""
 
     name: str
+    place: str = ""
+    """Where in the module's output it lies, if that has several arrays."""
+    differentiable: bool = True
     stacks: tuple[Stack, ...] = ()
     leads: bool = False
     """Whether the module is the innermost of `stacks` itself."""
-    differentiable: bool = True
     unit_axis: int = -1
 
 

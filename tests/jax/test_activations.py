@@ -9,6 +9,7 @@ from flax import nnx
 import gradvitals as gv
 from gradvitals.adapters.jax import capture
 from gradvitals.core.tree import flatten
+from tests.jax.helpers import assert_describes
 from tests.jax.models import DEPTH, LIBRARIES, NnxNet, NnxStack, X, build
 
 
@@ -20,13 +21,6 @@ def rows(captured, kind):
 def figures(captured, name):
     (found,) = (m for m in captured if m.kind == "activation")
     return dict(zip(found.columns, found.extras[found.names.index(name)].tolist(), strict=True))
-
-
-def assert_describes(stats, values):
-    assert stats.size == values.size
-    got = [stats.mean, stats.std, stats.min, stats.max]
-    expected = [values.mean(), values.std(), values.min(), values.max()]
-    np.testing.assert_allclose(got, expected, atol=1e-5 * np.abs(values).max())
 
 
 def by_hand(weights, library):
@@ -44,8 +38,8 @@ def by_hand(weights, library):
     for i in range(DEPTH):
         outputs[f"blocks.{i}.fc"] = x @ kernels[i] + biases[i]
         outputs[f"blocks.{i}"] = x = np.tanh(outputs[f"blocks.{i}.fc"])
-    outputs["head"] = outputs["output"] = x @ head + bias
-    gradients = dict.fromkeys(["head", "output"], 2 * outputs["head"])
+    outputs["head"] = outputs["(model)"] = x @ head + bias
+    gradients = dict.fromkeys(["head", "(model)"], 2 * outputs["head"])
     back = gradients["head"] @ head.T
     for i in reversed(range(DEPTH)):
         gradients[f"blocks.{i}"] = back
@@ -86,6 +80,7 @@ def test_a_cell_run_over_time_is_pooled():
     variables = jax.jit(model.init)(jax.random.key(0), x)
     y, captured = jax.jit(capture(model.apply, include=lambda n: n == "cell"))(variables, x)
     assert_describes(rows(captured, "activation")["cell"], np.float64(y))
+    assert list(rows(captured, "activation")) == ["cell", "cell:1"]
 
 
 def test_a_stack_that_python_loops_over_is_numbered():
@@ -148,4 +143,4 @@ def test_a_function_that_was_compiled_before_is_still_captured():
     compiled(weights, X)
     for _ in range(2):
         _, captured = jax.eval_shape(capture(compiled), weights, X)
-        assert captured[-1].names == ("stem.fc", "stem", "head", "output")
+        assert captured[-1].names == ("stem.fc", "stem", "head", "(model)")

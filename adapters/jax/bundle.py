@@ -1,0 +1,43 @@
+"""Hand many small arrays to a branch that is seldom taken."""
+
+from collections import defaultdict
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from gradvitals.core.backend import Array
+
+_SMALL = 1 << 14
+
+
+class Bundle:
+    """Named arrays, with the small ones of each dtype joined end to end.
+
+    Each operand of a `cond` is an operation of its own on every step, and for a small model those
+    outweigh the arithmetic. With several devices nothing is joined, as that could gather a shard.
+    """
+
+    def __init__(self, arrays: Mapping[str, Array]) -> None:
+        self._shapes = {name: x.shape for name, x in arrays.items()}
+        groups: dict[Any, list[str]] = defaultdict(list)
+        for name, x in arrays.items():
+            groups[(x.dtype,) if x.size <= _SMALL and jax.device_count() == 1 else name].append(
+                name
+            )
+        self._groups = list(groups.values())
+        self.parts = [
+            jnp.concat([arrays[name].ravel() for name in names]) if names[1:] else arrays[names[0]]
+            for names in self._groups
+        ]
+
+    def open(self) -> dict[str, Array]:
+        """The arrays as they came."""
+        found = {}
+        for names, part in zip(self._groups, self.parts, strict=True):
+            ends = np.cumsum([np.prod(self._shapes[name], dtype=int) for name in names[:-1]])
+            pieces = jnp.split(part, ends) if names[1:] else [part]
+            found |= {n: x.reshape(self._shapes[n]) for n, x in zip(names, pieces, strict=True)}
+        return {name: found[name] for name in self._shapes}
