@@ -152,7 +152,9 @@ def plot_distribution(
 def _cost(name: str, tally: Array) -> str:
     """A format's name, with what a cast would lose at the last sample."""
     shares = zip(shares_lost(tally, name), ("underflow", "overflow"), strict=True)
-    lost = [
-        f"{'<1%' if share < 0.01 else f'{share:.0%}'} {fate}" for share, fate in shares if share
-    ]
+    lost = [f"{_percent(share)} {fate}" for share, fate in shares if share]
     return f"{name}: {', '.join(lost)}" if lost else f"{name} range"
+
+
+def _percent(share: float) -> str:
+    return "<1%" if share < 0.01 else ">99%" if 0.99 < share < 1 else f"{share:.0%}"

@@ -1,7 +1,6 @@
 """Gradient flow: the mean and largest magnitude of each layer's gradient, in model order."""
 
 import math
-import os
 from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
@@ -159,8 +158,8 @@ def _name_layers(ax: Axes, flow: Flow) -> None:
                 places.append(int(i))
                 free[max(i - gap + 1, 0) : i + gap] = False
         places.sort()
-        names, pattern = _without_shared_ends(names)
-        style.label(ax, x=f"{count:,} arrays in model order{pattern}")
+        names, pattern = style.trimmed(names)
+        style.label(ax, x=f"{count:,} arrays in model order" + f": {pattern}" * bool(pattern))
     texts = [style.short(name, int(min(max(height * 9, 16), 36))) for name in names]
     turn: dict[str, Any] = {}
     if max(map(len, texts)) * 0.062 > pitch:
@@ -171,12 +170,3 @@ def _name_layers(ax: Axes, flow: Flow) -> None:
     for i, text in zip(places, ax.get_xticklabels(), strict=True):
         if flow.states[i] == "non-finite":
             text.set_color(style.BAD)
-
-
-def _without_shared_ends(names: tuple[str, ...]) -> tuple[tuple[str, ...], str]:
-    """Names without the words that all begin or end with, and a remark that says which."""
-    split = [name.split(".") for name in names]
-    head = os.path.commonprefix([parts[:-3] for parts in split])
-    tail = os.path.commonprefix([parts[len(head) + 2 :][::-1] for parts in split])[::-1]
-    rest = tuple(".".join(parts[len(head) : len(parts) - len(tail)]) for parts in split)
-    return rest, f": {'.'.join([*head, '*', *tail])}" if head or tail else ""

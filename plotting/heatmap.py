@@ -1,5 +1,6 @@
 """One statistic of every layer over time."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,7 +19,7 @@ from gradvitals.plotting import style, thinning
 from gradvitals.plotting.clock import Clock, Unit
 from gradvitals.tracking.run import Run
 
-CELLS_PER_INCH = 50
+CELLS_PER_INCH = 40
 """Few enough that each cell gets a pixel of its own."""
 _ZERO = "#b4bbc2"
 _SHARES = frozenset(UNIT_FIGURES) - {"spread"}
@@ -99,9 +100,14 @@ def plot_heatmap(
         bar = colour_bar(image, ax)
         (style.log_ticks if logarithmic else style.linear_ticks)(bar.yaxis)
 
-    named = np.unique(np.linspace(0, count - 1, min(count, max(2, int(height / 0.125)))).round())
+    pitch = 0.125 if count * 0.125 <= height else 0.2
+    named = np.unique(np.linspace(0, count - 1, min(count, max(2, int(height / pitch)))).round())
     room = int(min(max(width * 5, 16), 40))
-    texts = [style.short(found.names[int(i)], room) for i in named]
+    names: Sequence[str] = found.names
+    if max(map(len, names)) > room:
+        names, pattern = style.trimmed(names)
+        style.label(ax, y=pattern)
+    texts = [style.short(names[int(i)], room) for i in named]
     style.name_ticks(ax.yaxis, named.tolist(), texts)
     ax.grid(visible=False)
     found.clock.draw(ax, style.PAPER)

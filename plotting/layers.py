@@ -57,7 +57,7 @@ def sheets(runs: Mapping[str, Run]) -> list[Sheet]:
 
 
 def histories(runs: Mapping[str, Run], x: Unit) -> list[dict[str, Any]]:
-    """For each layer and stretch of samples the lowest and highest value, and whether any is NaN."""
+    """Each layer's lowest and highest value in each stretch of samples, and where it broke."""
     wanted = [
         (name, run, group, kind, figure, title)
         for name, run in runs.items()

@@ -31,6 +31,8 @@ class Verdict(NamedTuple):
     headline: str
     facts: dict[str, str]
     findings: list[tuple[Finding, list[Picture]]]
+    unchecked: list[Finding]
+    """One for each rule that lacked its data."""
 
 
 class Section(NamedTuple):
@@ -111,8 +113,9 @@ def save(text: str, path: Path) -> Path:
 
 def _verdict(name: str, run: Run, x: Unit, options: Mapping[str, Any]) -> Verdict:
     if not len(run.steps()):
-        return Verdict(name, "empty", "Nothing has been recorded yet", {}, [])
-    findings = diagnosis.diagnose(run, **options)
+        return Verdict(name, "empty", "Nothing has been recorded yet", {}, [], [])
+    found = diagnosis.diagnose(run, **options)
+    findings, unchecked = ([f for f in found if f.checked == side] for side in (True, False))
     counts = {s: sum(f.severity == s for f in findings) for s in ("error", "warning")}
     counts = {severity: count for severity, count in counts.items() if count}
     headline = " and ".join(f"{n} {severity}{'s' * (n > 1)}" for severity, n in counts.items())
@@ -121,7 +124,8 @@ def _verdict(name: str, run: Run, x: Unit, options: Mapping[str, Any]) -> Verdic
         (finding, pictures.evidence(name, run, finding, x) if i < _MOST_ILLUSTRATED else [])
         for i, finding in enumerate(findings)
     ]
-    return Verdict(name, next(iter(counts), "ok"), headline or clean, _facts(run), illustrated)
+    severity = next(iter(counts), "ok")
+    return Verdict(name, severity, headline or clean, _facts(run), illustrated, unchecked)
 
 
 def _facts(run: Run) -> dict[str, str]:

@@ -3,7 +3,7 @@
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from typing import Any, Literal
+from typing import Any, Literal, TypeAlias
 
 import numpy as np
 from markupsafe import Markup
@@ -18,6 +18,7 @@ from gradvitals.plotting.panels import Panel
 from gradvitals.tracking.diagnosis.finding import Finding
 from gradvitals.tracking.run import Run
 
+Width: TypeAlias = Literal["third", "half", "whole"]
 _INCHES = {"third": 3.9, "half": 5.7, "whole": 11.6}
 _NOUNS = {
     "grad": "Gradients",
@@ -43,7 +44,7 @@ class Picture:
     read: Callable[[], Any]
     draw: Callable[..., Any]
     """Takes what `read` returns, and `ax`."""
-    width: Literal["third", "half", "whole"] = "third"
+    width: Width = "third"
     height: float = 2.9
     drawings: list[Markup] = dataclasses.field(default_factory=list)
     """One for a wide screen and, if that would shrink too far, one for a narrow screen."""
@@ -89,7 +90,7 @@ def flows(run: Run) -> list[Picture]:
 
 def _flow(run: Run, step: int, few: bool) -> Picture:
     names = run.names("grad")
-    width: Any = "half" if few and len(names) <= 40 else "whole"
+    width: Width = "half" if few and len(names) <= 40 else "whole"
     height = 3.0 + min(max(map(len, names)), 32) * 0.045
     read = partial(Flow.from_run, run, step)
     return Picture(f"Gradient flow at step {step}", read, plot_flow, width, height)
@@ -135,18 +136,19 @@ def evidence(name: str, run: Run, finding: Finding, x: Unit) -> list[Picture]:
         # The first sample that can show it is at its step or after.
         at = len(sampled) if finding.step is None else sampled.searchsorted(finding.step)
         found.append(_flow(run, int(sampled[min(at, len(sampled) - 1)]), few=True))
-    if finding.kind == "precision_underflow" and (keys or finding.where or finding.evidence):
+    if finding.kind == "precision_underflow":
         kinds = [*(key.partition("/")[0] for key in keys), "grad"]
         kinds = [kind for kind in kinds if kind in _NOUNS and has_histograms(run, kind)]
         found += [_distribution(run, kind, x) for kind in kinds[:1]]
     if not keys and not found and finding.severity != "info":
         keys = [key for w in finding.where[:6] for k in _NOUNS if (key := f"{k}/{w}/rms") in run]
         keys = keys or [key for panel in panels.learning([run])[:1] for key in panel.keys]
-    for panel in panels.grouped(run, keys)[: 2 - len(found)]:
+    for panel in panels.grouped(run, keys)[: 3 - len(found)]:
         read, draw = (
             partial(Curves.of, {name: run}, panel, x),
             partial(draw_curves, mark=finding.step),
         )
         found.append(Picture(panel.title, read, draw))
     height = max([3.1, *(picture.height for picture in found)])
-    return [dataclasses.replace(picture, width="half", height=height) for picture in found]
+    width: Width = "half" if len(found) < 3 else "third"
+    return [dataclasses.replace(picture, width=width, height=height) for picture in found]

@@ -1,6 +1,7 @@
 """The one style of all figures. Nothing here uses pyplot or changes matplotlib's settings."""
 
 import io
+import itertools
 import math
 import textwrap
 from collections.abc import Mapping, Sequence
@@ -86,6 +87,24 @@ def short(text: str, most: int = 40) -> str:
     """
     text, head = printable(text), most // 3
     return text if len(text) <= most else f"{text[:head]}…{text[head + 1 - most :]}"
+
+
+def trimmed(names: Sequence[str]) -> tuple[tuple[str, ...], str]:
+    """Long dotted names without the words that all begin or end with, and a glob of those.
+
+    >>> trimmed(["net.h.0.up.weight", "net.h.1.down.weight"])
+    (('0.up', '1.down'), 'net.h.*.weight')
+    """
+
+    def shared(lists: list[list[str]]) -> list[str]:
+        places = itertools.takewhile(lambda w: len(set(w)) == 1, zip(*lists, strict=False))
+        return [words[0] for words in places]
+
+    split = [name.split(".") for name in names]
+    head = shared([parts[:-3] for parts in split])
+    tail = shared([parts[len(head) + 2 :][::-1] for parts in split])[::-1]
+    rest = tuple(".".join(parts[len(head) : len(parts) - len(tail)]) for parts in split)
+    return rest, ".".join([*head, "*", *tail]) if head or tail else ""
 
 
 def label(
@@ -194,7 +213,7 @@ def log_ticks(axis: Axis) -> None:
 def linear_ticks(axis: Axis, *, whole: bool = False) -> None:
     """A few plain ticks, without an offset or a multiplier in the corner."""
     axis.set_major_locator(
-        MaxNLocator(5, steps=[1, 2, 5, 10], integer=whole, min_n_ticks=2 - whole)
+        MaxNLocator(6, steps=[1, 2, 5, 10], integer=whole, min_n_ticks=2 - whole)
     )
     axis.set_major_formatter(FuncFormatter(lambda v, _: _count(v) if whole else tick_text(v, 9)))
 
