@@ -12,7 +12,9 @@ from torch import Tensor, nn
 
 from gradvitals.adapters.torch.backend import BACKEND
 from gradvitals.adapters.torch.hooks import Hooks
-from gradvitals.core.measurement import Measurement, Units, measure
+from gradvitals.adapters.torch.shards import holds_values, local
+from gradvitals.core.measurement import Measurement, measure
+from gradvitals.core.units import Units
 from gradvitals.tracking.records import MODEL
 
 _CHANNELS_FIRST = (
@@ -45,7 +47,8 @@ def in_backward() -> bool:
 
 def _tensors(value: Any, path: str = "", depth: int = 4) -> Iterator[tuple[str, Tensor]]:
     if isinstance(value, Tensor):
-        plain = type(value) in (Tensor, nn.Parameter) and value.layout is torch.strided
+        plain = type(value) in (Tensor, nn.Parameter) or holds_values(value)
+        plain = plain and value.layout is torch.strided
         wrapped = torch._C._functorch.is_functorch_wrapped_tensor(value)
         if plain and not wrapped and not value.is_nested and BACKEND.is_counted(value):
             yield path, value
@@ -78,6 +81,7 @@ class _Pass:
         self._last: tuple[Callable[[], Any], tuple[Any, ...], Measurement] | None = None
 
     def add(self, kind: str, name: str, x: Tensor, units: Units | None = None) -> None:
+        x = local(x)
         if x.numel() <= _SMALL:
             self._held.setdefault(kind, []).append((name, x.detach().clone(), units))
             self._held_size += x.numel()

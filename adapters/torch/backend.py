@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from gradvitals.adapters.torch.naming import named_gradients, named_parameters
+from gradvitals.adapters.torch.shards import is_dtensor, map_shard, reduce_shards
 from gradvitals.core.backend import Array, Backend, Children, Sums, Transfer
 from gradvitals.core.blocks import Reduction, reduce_in_blocks
 
@@ -167,6 +168,8 @@ class TorchBackend(Backend):
         if self.can_branch(arrays):
             table: Tensor = reduce_in_blocks(reduction, arrays, self)
             return table
+        if any(type(x) not in _PLAIN and is_dtensor(x) for x in arrays):
+            return reduce_shards(reduction, arrays, self)
         values = [stored_values(x) for x in arrays]
         table = self._reduce_by_device(reduction, values)
         unstored = [x.numel() - part.numel() for x, part in zip(arrays, values, strict=True)]
@@ -240,6 +243,8 @@ class TorchBackend(Backend):
         return x[tuple(reversed(index))]
 
     def map_values(self, function: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+        if type(x) not in _PLAIN and is_dtensor(x):
+            return map_shard(lambda part: self.map_values(function, part), x)
         if x.layout is torch.strided:
             return function(self.promote(x.detach())).to(x.dtype)
         result = (x.detach().coalesce() if x.is_sparse else x.detach()).clone()

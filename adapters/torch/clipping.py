@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from gradvitals.adapters.torch.backend import BACKEND
+from gradvitals.adapters.torch.shards import local, settle_
 from gradvitals.core.backend import quiet
 from gradvitals.core.clipping import Factor, check_limit, clamp, multiplier, screen, shrinkage
 from gradvitals.core.norms import Norm, norm_value, total_norm
@@ -33,12 +34,6 @@ def gradients(parameters: Sequence[Tensor]) -> list[Tensor]:
     return list({id(grad): grad for p in parameters if (grad := p.grad) is not None}.values())
 
 
-def _local(x: Tensor) -> Tensor:
-    """The part of a distributed tensor that this rank holds, which shares its memory."""
-    local: Tensor = x.to_local() if hasattr(x, "to_local") else x
-    return local
-
-
 def scale_(grads: Sequence[Tensor], factor: Factor) -> None:
     """Multiply gradients in place. On the host, a factor of 1 costs nothing."""
     if not isinstance(factor.first, Tensor) or factor.first.is_cpu:
@@ -50,7 +45,7 @@ def scale_(grads: Sequence[Tensor], factor: Factor) -> None:
     if not parts:
         return
     groups: dict[torch.device, list[Tensor]] = {}
-    for grad in map(_local, grads):
+    for grad in map(local, grads):
         if grad.dtype in direct and grad.layout is torch.strided:
             groups.setdefault(grad.device, []).append(grad)
         else:
@@ -121,7 +116,9 @@ def clip_grad_value_(
     """
     check_limit("clip_value", clip_value)
     limit = float(clip_value)
-    for grad in map(_local, gradients(distinct(parameters))):
+    grads = gradients(distinct(parameters))
+    settle_(grads)
+    for grad in map(local, grads):
         plain = grad.layout is torch.strided and grad.dtype in (*_NATIVE[:2], *_HALVES)
         if plain and limit <= torch.finfo(grad.dtype).max:
             grad.clamp_(-limit, limit)

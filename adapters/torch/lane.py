@@ -84,6 +84,9 @@ class Lane:
         }
         return self._measure("param", named, extras=extras)
 
+    def copy_weights(self, budget: float) -> Weights:
+        return Weights(self.chosen_params(), self.backend, budget)
+
     def chosen_params(self) -> dict[str, nn.Parameter]:
         return {name: p for name, p in self.params.items() if name in self.chosen}
 

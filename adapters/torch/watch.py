@@ -19,7 +19,7 @@ from gradvitals.adapters.torch.hooks import Hooks
 from gradvitals.adapters.torch.lane import Lane, Reading
 from gradvitals.adapters.torch.naming import compiled_parts, named_modules, named_parameters
 from gradvitals.adapters.torch.scaler import ScalerTap, calling_scaler
-from gradvitals.adapters.torch.updates import BUDGET, Weights
+from gradvitals.adapters.torch.updates import BUDGET
 from gradvitals.core.errors import listed
 from gradvitals.core.measurement import Measurement, measure
 from gradvitals.core.names import select
@@ -43,6 +43,8 @@ class _Step:
     measurements: list[Measurement] = dataclasses.field(default_factory=list)
     events: list[Event] = dataclasses.field(default_factory=list)
     forward_passes: int = 0
+    doubtful: dict[str, float] | None = None
+    """The sizes of a forward pass in eval mode, which counts only if a backward pass follows."""
     loss: float = 0.0
 
 
@@ -80,7 +82,7 @@ class Watcher(Monitor):
         self._logged: set[str] = set()
         self._hooks, self._lazy_hooks = Hooks(), Hooks()
         self._scaler = None if scaler is None else self._tap(scaler)
-        self._lanes = [Lane(opt, BACKEND, self._histograms) for opt in optimizers]
+        self._lanes = [self._new_lane(each) for each in optimizers]
         self._listeners = [self._attach(lane) for lane in self._lanes]
         self._hooks.before(model, self._safely(self._before_forward))
         self._activations = self._hook_activations(modules, input_grads) if activations else None
@@ -127,6 +129,12 @@ class Watcher(Monitor):
 
         return call
 
+    def _new_lane(self, optimizer: Optimizer) -> Lane:
+        return Lane(optimizer, BACKEND, self._histograms)
+
+    def _named_parameters(self) -> dict[str, nn.Parameter]:
+        return named_parameters(self._model)
+
     def _tap(self, scaler: GradScaler) -> ScalerTap:
         return ScalerTap(scaler, self._safely(self._after_scaler))
 
@@ -158,12 +166,12 @@ class Watcher(Monitor):
         self._warn(
             "compiled",
             f"activations are not recorded for {what}, as hooks cannot see into torch.compile or "
-            "TorchScript. Weights, gradients and updates are. Pass activations=False to silence this",
+            "TorchScript. Weights, gradients and updates are. activations=False silences this",
         )
 
     def _find_parameters(self) -> None:
         """Give each parameter to its optimizer's lane. One that has none goes to the first."""
-        named = {n: p for n, p in named_parameters(self._model).items() if BACKEND.is_counted(p)}
+        named = {n: p for n, p in self._named_parameters().items() if BACKEND.is_counted(p)}
         known = set(map(id, named.values()))
         owner: dict[int, Lane] = {}
         for number, lane in enumerate(self._lanes):
@@ -197,7 +205,8 @@ class Watcher(Monitor):
     def _current_step(self, keys: Iterable[str]) -> int:
         if not self._begun and not self._sees_forward:
             # With no forward pass to go by, a key that comes round again opens the next step.
-            self._begun = not self._logged.isdisjoint(keys)
+            if not self._logged.isdisjoint(keys):
+                self._begin()
         if not self._sees_forward:
             self._logged.update(keys)
         if self._begun and isinstance(keys, dict) and isinstance(loss := keys.get("loss"), float):
@@ -205,14 +214,21 @@ class Watcher(Monitor):
         return self.step if self._begun else self.step - 1
 
     def _timed_step(self, name: str) -> int:
-        self._begun = self._begun or name in ("step", "data", "forward")
+        if name in ("step", "data", "forward"):
+            self._begin()
         return self.step if self._begun else self.step - 1
+
+    def _begin(self) -> None:
+        if not self._begun:
+            self._begun = True
+            self._logged.clear()
 
     def _last_step(self) -> int:
         return self.step if self._now.norms else max(self.step - 1, 0)
 
     def _prepare(self) -> None:
-        self._sampling = self.due(self.step)
+        if not self._now.norms:
+            self._sampling = self.due(self.step)
         if self._sampling and self._activations is not None:
             self._activations.arm()
 
@@ -225,7 +241,7 @@ class Watcher(Monitor):
     # Following the loop
 
     def _before_forward(self, args: Any, kwargs: Any) -> None:
-        if in_backward():
+        if in_backward() or any(lane.updating for lane in self._lanes):
             return
         if not torch.is_grad_enabled():
             # Some modules leave their fast path while they have hooks.
@@ -236,15 +252,19 @@ class Watcher(Monitor):
             self._note_autocast()
         if self._sampling and self._activations is not None:
             self._activations.enter_model((*args, *kwargs.values()))
-        if (
-            self._model.training or self._trains_in_eval_mode or not self._sees_forward
-        ) and not any(lane.updating for lane in self._lanes):
-            now = self._now
-            self._begun = self._sees_forward = True
-            now.forward_passes += 1
-            if not self._counts_batches:
-                for key, size in resources.batch_sizes(args or kwargs).items():
-                    now.scalars[key] = now.scalars.get(key, 0.0) + size
+        sizes = {} if self._counts_batches else resources.batch_sizes(args or kwargs)
+        if self._model.training:
+            self._count_forward(sizes)
+        else:
+            self._now.doubtful = sizes
+            self._begun = self._begun or self._trains_in_eval_mode
+
+    def _count_forward(self, sizes: dict[str, float]) -> None:
+        now = self._now
+        self._begun = self._sees_forward = True
+        now.forward_passes += 1
+        for key, size in sizes.items():
+            now.scalars[key] = now.scalars.get(key, 0.0) + size
 
     def _note_autocast(self) -> None:
         """The weights' dtypes do not show that the gradients pass through a narrower one."""
@@ -254,10 +274,11 @@ class Watcher(Monitor):
             self._now.events.append(Event(self.step, "model", {"autocast": self._autocast}))
 
     def _backward_began(self, lane: Lane, first: Tensor) -> None:
-        if not self._begun:
-            self._begun = True
-            self._logged.clear()
+        self._begin()
         self._trains_in_eval_mode = not self._model.training
+        if self._now.doubtful is not None and self._trains_in_eval_mode:
+            self._count_forward(self._now.doubtful)
+        self._now.doubtful = None
         if self._sampling and not lane.backward_passes and not lane.updating:
             lane.note_carried(first)
 
@@ -304,6 +325,8 @@ class Watcher(Monitor):
         if lane.stepped:
             self._finish(interrupted=True)
         lane.updating = True
+        if self._activations is not None:
+            self._activations.disarm()
         if not self._looked_for_scaler:
             self._looked_for_scaler = True
             if self._scaler is None and (scaler := calling_scaler()) is not None:
@@ -327,7 +350,7 @@ class Watcher(Monitor):
         out_of_turn = isinstance(norm, float) and self._cadence.alarming(norm)
         if grads is not None and (self._sampling or out_of_turn):
             now.measurements += [lane.measure_params(), grads]
-            lane.weights = Weights(lane.chosen_params(), lane.backend, self._budget)
+            lane.weights = lane.copy_weights(self._budget)
         if self._failed(norm, scale):
             self._act(lane, float(norm), grads)
 
@@ -356,7 +379,7 @@ class Watcher(Monitor):
             )
 
     def _failed(self, norm: Any, scale: Any) -> bool:
-        """Whether the gradient is not finite. Only a user who asked for action waits for a device."""
+        """Whether the gradient is not finite. This waits for a device only if asked to act."""
         if not isinstance(norm, float) and self._on_nonfinite == "warn" and self._replay is None:
             return False
         if math.isfinite(norm):
@@ -413,6 +436,8 @@ class Watcher(Monitor):
         finally:
             if all(other.stepped for other in self._lanes):
                 self._finish()
+            else:
+                self._prepare()
 
     def _after_scaler(self, optimizer: Optimizer) -> None:
         """A scaler that finds an overflow does not call the optimizer, but the step counts."""

@@ -27,7 +27,8 @@ def watch(
     """Record what a PyTorch model's weights, gradients, updates and activations are doing.
 
     The result is a `Monitor` that counts the steps itself. Gradients are read when the backward
-    pass ends, so they are the accumulated ones before clipping, whoever clips.
+    pass ends, so they are the accumulated ones before clipping, whoever clips. Under
+    torch.distributed, call it on every rank: the main one writes the run of them all.
 
     Args:
         optimizer: One optimizer or several. A step ends when each has made its update.
@@ -46,9 +47,10 @@ def watch(
             f"watch takes a torch.nn.Module, not a {type(model).__name__}. In JAX use "
             "gradvitals.adapters.optax.observe, and elsewhere gradvitals.Monitor"
         )
+    from gradvitals.adapters.torch.distributed import DistributedWatcher, is_distributed
     from gradvitals.adapters.torch.watch import Watcher
 
-    return Watcher(
+    return (DistributedWatcher if is_distributed(options) else Watcher)(
         model,
         optimizer,
         dir,
