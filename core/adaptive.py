@@ -93,7 +93,7 @@ def _cast(value: Array, state: State) -> tuple[Array, Backend]:
 
 @dataclasses.dataclass(frozen=True)
 class AutoClip:
-    """The limit is a percentile of the recent norms, this one included (Seetharaman et al. 2020)."""
+    """Limits a norm to a percentile of the recent ones and itself (Seetharaman et al. 2020)."""
 
     percentile: float = 10.0
     window: int = 1000

@@ -141,6 +141,10 @@ class Backend:
         """Whether reading `x` is free: it is in host memory and already computed."""
         return False
 
+    def in_host_memory(self, x: Array) -> bool:
+        """Whether reading `x` at most waits for this machine's own processor."""
+        return self.on_host(x)
+
     def is_concrete(self, x: Array) -> bool:
         """Whether `x` has values that can be read, if need be by waiting for them."""
         return True
@@ -180,6 +184,10 @@ class Backend:
     def block_size(self, x: Array) -> int:
         """How many values to reduce at a time, which bounds every temporary."""
         return 1 << 20
+
+    def run(self, function: Callable[..., T], arrays: Any, *settings: Any) -> T:
+        """`function(arrays, *settings, self)`, compiled where one call at a time would be slow."""
+        return function(arrays, *settings, self)
 
     def reduce(self, reduction: Any, arrays: Sequence[Array]) -> Array | None:
         """Run a `blocks.Reduction` in the framework's own way, or leave it to the core."""

@@ -2,12 +2,25 @@
 
 import difflib
 import importlib
+import sys
+import warnings
 from collections.abc import Iterable
 from types import ModuleType
 
 
 class VitalsWarning(UserWarning):
     """Something that gradvitals saw or could not do. Training goes on."""
+
+
+def warn_user(message: str) -> None:
+    """Warn, pointing at the nearest caller that is neither gradvitals nor a framework."""
+    frame, level = sys._getframe(), 1
+    while frame.f_back and frame.f_globals.get("__name__", "").partition(".")[0] in _LIBRARIES:
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, VitalsWarning, stacklevel=level)
+
+
+_LIBRARIES = {"gradvitals", "torch", "jax", "numpy", "contextlib", "weakref"}
 
 
 def listed(names: Iterable[object], most: int = 5) -> str:

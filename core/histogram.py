@@ -73,6 +73,14 @@ class Histogram(NamedTuple):
         return Histogram(_merge(parts.backend.xp.stack(parts.arrays, axis=-2), parts.backend))
 
 
+def all_clear(magnitude: Array) -> Array:
+    """Whether the low 31 bits of a float32 are zero.
+
+    XLA's compiler turns the plain test into a comparison of floats, which takes subnormals for 0.
+    """
+    return ((magnitude >> 16) | (magnitude & 0xFFFF)) == 0
+
+
 def _slots(x: Array, backend: Backend) -> Array:
     xp = backend.xp
     bits = backend.bits(x) if x.dtype == xp.float32 else None
@@ -82,8 +90,7 @@ def _slots(x: Array, backend: Backend) -> Array:
         )
         exponent, negative, zero = xp.reshape(flat, x.shape), x < 0, x == 0
     else:
-        # Bits also tell subnormals from zero, which comparisons in XLA do not.
-        exponent, negative, zero = (bits >> 23) & 0xFF, bits < 0, (bits & 0x7FFFFFFF) == 0
+        exponent, negative, zero = (bits >> 23) & 0xFF, bits < 0, all_clear(bits & 0x7FFFFFFF)
     slots = xp.where(zero, ZEROS, xp.where(negative, _SIDE - 1 - exponent, _SIDE + exponent))
     return xp.where(xp.isnan(x), NANS, xp.where(xp.isinf(x), INFS, slots))
 

@@ -8,13 +8,10 @@ from gradvitals.core.backend import Array, Backend
 from gradvitals.core.blocks import reduce
 from gradvitals.core.histogram import histograms
 from gradvitals.core.moments import MOMENTS
-from gradvitals.core.units import UNIT_FIGURES, unit_figures
+from gradvitals.core.units import UNIT_FIGURES, Units, unit_table
 
 HISTOGRAM_SAMPLE = 1 << 14
 """Values of each array that a run's histograms look at. A share is then good to about 0.4%."""
-
-Units = tuple[int, tuple[float, float] | None]
-"""The `axis` and `bounds` arguments of `unit_figures`."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -70,8 +67,7 @@ def measure(
     columns: tuple[str, ...] = ()
     blocks = []
     if units is not None and arrays:
-        figures = [unit_figures(x, *how) for x, how in zip(arrays, units, strict=True)]
-        blocks.append(xp.astype(xp.stack([backend.beside(f, stats) for f in figures]), stats.dtype))
+        blocks.append(xp.astype(unit_table(arrays, units, backend), stats.dtype))
         columns += UNIT_FIGURES
     if extras and arrays:
         blocks.append(backend.constant(list(zip(*extras.values(), strict=True)), stats))

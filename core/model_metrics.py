@@ -79,7 +79,7 @@ def gradient_rms(
 def gradient_ratio(
     model: Any, grads: Any = None, *, include: Patterns = None, exclude: Patterns = None
 ) -> dict[str, Any]:
-    """`grad/NAME/ratio`, the gradient's RMS over the parameter's. A torch module needs no `grads`."""
+    """`grad/NAME/ratio`: the gradient's RMS over the weight's. A torch module needs no `grads`."""
     if grads is None and (grads := _gradients(model)) is None:
         raise TypeError("only a torch module holds its gradients: pass them as the second argument")
     changes, weights = summarize(grads, include=include, exclude=exclude), flatten(model).as_dict()

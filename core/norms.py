@@ -126,11 +126,15 @@ def total_norm(arrays: Sequence[Array], order: float, backend: Backend) -> tuple
     return careful() if sound is False else backend.branch(sound, plain, careful)
 
 
+def _value(arrays: Sequence[Array], order: float, backend: Backend) -> Array:
+    return total_norm(arrays, order, backend)[0].value
+
+
 @quiet
 def norm_value(arrays: Sequence[Array], backend: Backend, order: float = 2.0) -> Array:
     """`total_norm` for code that runs on every step: a Python float where reading it is free."""
     if arrays and not backend.on_host(arrays[0]):
-        return total_norm(arrays, order, backend)[0].value
+        return backend.run(_value, list(arrays), order)
     norm, sound = _quick_norm(arrays, order, backend)
     if not sound:
         norm = combined(each_norm(arrays, order, backend), order, backend).value
@@ -160,4 +164,4 @@ def global_norm(
     """
     order, leaves = as_order(ord), flatten(tree, include, exclude).untied()
     backend = leaves.backend.using(axis_name=axis_name) if leaves.arrays else leaves.backend
-    return total_norm(leaves.arrays, order, backend)[0].value
+    return backend.run(_value, leaves.arrays, order)

@@ -18,12 +18,17 @@ COUNTS = ("size", "nans", "infs", "zeros")
 FIELDS = (*COUNTS, "mean", "std", "min", "max", "abs_mean", "abs_max", "rms", "norm")
 
 
+def _plain(x: Array) -> Array:
+    """NumPy's 0-d arrays as its scalars, which is how its own reductions return them."""
+    return x[()] if isinstance(x, np.ndarray) else x
+
+
 def _count(limbs: slice, doc: str) -> Any:
     return property(lambda s: counts.exact(s.packed[..., limbs], backend_of(s.packed)), doc=doc)
 
 
 def _value(column: int, doc: str) -> Any:
-    return property(lambda s: s.packed[..., column][()], doc=doc)
+    return property(lambda s: _plain(s.packed[..., column]), doc=doc)
 
 
 class Stats(NamedTuple):
@@ -58,7 +63,7 @@ class Stats(NamedTuple):
         """The L2 norm of the finite values, which is 0 for an empty array."""
         xp = backend_of(self.packed).xp
         empty = counts.approximate(self.packed[..., moments.SIZE]) == 0
-        return xp.where(empty, 0.0, self.rms * xp.sqrt(moments.finite_count(self.packed)))[()]
+        return _plain(xp.where(empty, 0.0, self.rms * xp.sqrt(moments.finite_count(self.packed))))
 
     @quiet
     def merge(self, *others: "Stats") -> "Stats":
@@ -175,14 +180,14 @@ def ratio(change: Stats, weight: Stats) -> Array:
     (inf, 0.0)
     """
     xp = backend_of(change.packed).xp
-    return xp.where((change.rms == 0) & (weight.rms == 0), 0.0, change.rms / weight.rms)[()]
+    return _plain(xp.where((change.rms == 0) & (weight.rms == 0), 0.0, change.rms / weight.rms))
 
 
 def honest(s: Stats, figure: Array) -> Array:
     """A figure of the finite values, or NaN or inf if the array holds any."""
     xp = backend_of(s.packed).xp
     nans, infs = (counts.approximate(s.packed[..., at]) for at in (moments.NANS, moments.INFS))
-    return xp.where(nans > 0, math.nan, xp.where(infs > 0, math.inf, figure))[()]
+    return _plain(xp.where(nans > 0, math.nan, xp.where(infs > 0, math.inf, figure)))
 
 
 @quiet

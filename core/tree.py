@@ -1,14 +1,13 @@
 """Trees of arrays: find the floating-point leaves, name them, and put new ones in their place."""
 
 import copy
-import warnings
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence, ValuesView
 from dataclasses import dataclass, replace
 from typing import Any
 
 from gradvitals.core.backend import HOST, Array, Backend, Children, find_backend, frameworks
-from gradvitals.core.errors import VitalsWarning, listed
+from gradvitals.core.errors import listed, warn_user
 from gradvitals.core.names import Patterns, select, unsorted
 
 MAX_DEPTH = 100
@@ -86,11 +85,9 @@ def materialize(items: Any) -> list[Any]:
     """An iterable as a list, with a warning if it is an iterator that has been used up."""
     found = list(items)
     if not found and isinstance(items, Iterator):
-        warnings.warn(
+        warn_user(
             "the iterator is empty, probably because it was already used up: "
-            "call model.parameters() again, or keep list(model.parameters())",
-            VitalsWarning,
-            stacklevel=4,
+            "call model.parameters() again, or keep list(model.parameters())"
         )
     return found
 

@@ -1,10 +1,15 @@
 """Figures about the units of an activation: dead, saturated, identical, and their spread."""
 
 import math
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any, TypeAlias
 
 import array_api_compat
+import numpy as np
 
-from gradvitals.core.backend import Array, Backend, backend_of, quiet
+from gradvitals.core.backend import HOST, Array, Backend, backend_of, quiet
+from gradvitals.core.scaling import safe_scale
 
 UNIT_FIGURES = ("dead", "saturated", "spread", "negative", "extreme", "identical", "simplex")
 """
@@ -17,93 +22,129 @@ identical: the share that vary across the batch and repeat another unit.
 simplex: 1 if the units are probabilities that sum to one, else 0.
 """
 
+Bounds: TypeAlias = tuple[float, float] | None
+Units: TypeAlias = tuple[int, Bounds]
+"""The `axis` and `bounds` arguments of `unit_figures`."""
+
 _MARGIN, _MOSTLY, _EXTREME = 0.025, 0.9, 3.0
 
 
-@quiet
-def unit_figures(
-    activation: Array, axis: int = -1, bounds: tuple[float, float] | None = None
-) -> Array:
+def unit_figures(activation: Array, axis: int = -1, bounds: Bounds = None) -> Array:
     """The `UNIT_FIGURES` of an activation whose first axis is the batch, as one vector.
 
     Args:
         axis: The axis of the units.
         bounds: The range of the function that made it. Without one, nothing can saturate.
     """
-    backend = backend_of(activation)
-    xp, x = backend.xp, backend.detach(activation)
-    if x.ndim < 2:
-        x = xp.reshape(x, (backend.size(x), 1))
-    elif axis % x.ndim != x.ndim - 1:
-        x = xp.moveaxis(x, axis, -1)
-    if not backend.size(x):
-        return backend.constant([math.nan] * len(UNIT_FIGURES), backend.real(x))
+    return unit_table([activation], [(axis, bounds)], backend_of(activation))[0, :]
 
-    width = x.shape[-1]
-    step = max(1, backend.block_size(x) // (backend.size(x) // width))
-    blocks = (
-        [x] if step >= width else [x[..., i : min(i + step, width)] for i in range(0, width, step)]
-    )
-    parts = [_per_unit(backend.real(block), bounds, backend) for block in blocks]
-    low, high, spread, pinned, extreme, first, second = (
-        xp.concat([part[0][i] for part in parts]) for i in range(7)
-    )
-    sums = sum((part[1] for part in parts[1:]), parts[0][1])
+
+@quiet
+def unit_table(arrays: Sequence[Array], units: Sequence[Units], backend: Backend) -> Array:
+    """`unit_figures` of each array, as rows. Small arrays that are alike are taken together."""
+    xp = backend.xp
+    groups: dict[Any, list[int]] = defaultdict(list)
+    for i, (x, how) in enumerate(zip(arrays, units, strict=True)):
+        small = backend.mutable and backend.size(x) <= HOST.block_size(x) >> 2
+        groups[(x.shape, x.dtype, array_api_compat.device(x), how) if small else i].append(i)
+    parts = []
+    for group in groups.values():
+        alike = [backend.detach(arrays[i]) for i in group]
+        x = backend.stack(alike) if len(alike) > 1 else alike[0][None, ...]
+        parts.append(backend.run(_figures, x, *units[group[0]]))
+    dtype = backend.widest("real floating", parts[0])
+    table = xp.concat([backend.beside(xp.astype(part, dtype), parts[0]) for part in parts])
+    order = np.argsort([i for group in groups.values() for i in group])
+    return xp.take(table, backend.index(order, table), axis=0)
+
+
+def _figures(x: Array, axis: int, bounds: Bounds, backend: Backend) -> Array:
+    """Activations `(k, batch, ...)` to figures `(k, figure)`."""
+    if not backend.size(x):
+        return backend.constant(np.full((x.shape[0], len(UNIT_FIGURES)), np.nan), backend.real(x))
+    if x.ndim < 3:
+        x = backend.xp.reshape(x, (x.shape[0], -1, 1))
+    elif axis % (x.ndim - 1) != x.ndim - 2:
+        x = backend.xp.moveaxis(x, axis % (x.ndim - 1) + 1, -1)
+
+    # On the host NumPy does the work: its calls cost less, and its small blocks stay in cache.
+    worker = HOST if backend.on_host(x) else backend
+    xp, width = worker.xp, x.shape[-1]
+    step = max(32, worker.block_size(x) // (backend.size(x) // width))
+    step = max(1, min(step, backend.block_size(x) * 4 // (backend.size(x) // width)))
+    parts, sums = [], 0
+    for start in range(0, width, step):
+        block = backend.real(x if step >= width else x[..., start : min(start + step, width)])
+        if worker is HOST:
+            block = np.ascontiguousarray(backend.to_host(block))
+        parts.append(_per_unit(block, bounds, worker))
+        sums = sums + xp.sum(block, axis=-1)
+    per_unit = xp.concat(parts, axis=-1)
+    extreme, pinned, spread, high, low = (per_unit[i, ...] for i in range(5))
 
     def share(mask: Array) -> Array:
-        return xp.mean(xp.astype(mask, low.dtype))
+        return xp.mean(xp.astype(mask, low.dtype), axis=-1)
 
-    largest = xp.max(spread)
-    relative = spread / xp.where(largest > 0, largest, 1.0)
-    simplex = xp.all(xp.abs(sums - 1) < 0.02) & xp.all(low >= 0) & (width > 1)
-    return xp.stack(
-        [
-            share((low == 0) & (high == 0)),
-            share(pinned >= _MOSTLY),
-            largest * xp.sqrt(xp.mean(relative * relative)),
-            share(high <= 0),
-            share(extreme >= _MOSTLY),
-            share(_repeats(first, second, low, high, backend)),
-            share(simplex),
-        ]
-    )
+    largest = xp.max(spread, axis=-1)
+    relative = spread / xp.where(largest > 0, largest, 1.0)[:, None]
+    adds_up = xp.all(xp.abs(sums - 1) < 0.02, axis=tuple(range(1, x.ndim - 1)))
+    figures = [
+        share((low == 0) & (high == 0)),
+        share(pinned >= _MOSTLY),
+        largest * xp.sqrt(xp.mean(relative * relative, axis=-1)),
+        share(high <= 0),
+        share(extreme >= _MOSTLY),
+        share(_repeats(per_unit[3:, ...], xp)),
+        xp.astype(adds_up & xp.all(low >= 0, axis=-1) & (width > 1), low.dtype),
+    ]
+    table = xp.stack(figures, axis=-1)
+    return backend.from_host(table, x) if worker is HOST else table
 
 
-def _per_unit(
-    x: Array, bounds: tuple[float, float] | None, backend: Backend
-) -> tuple[list[Array], Array]:
-    xp, others = backend.xp, tuple(range(x.ndim - 1))
+def _per_unit(x: Array, bounds: Bounds, backend: Backend) -> Array:
+    """Seven figures of each unit, as `(figure, k, unit)`."""
+    xp, others = backend.xp, tuple(range(1, x.ndim - 1))
+    count = math.prod(x.shape[1:-1])
     low, high = xp.min(x, axis=others), xp.max(x, axis=others)
-    # XLA's min and max skip NaN, and a unit that holds one is not dead.
-    poisoned = xp.any(xp.isnan(x), axis=others)
-    low, high = xp.where(poisoned, math.nan, low), xp.where(poisoned, math.nan, high)
     size = xp.maximum(xp.abs(low), xp.abs(high))
-    size = xp.where(size > 2.0**100, 2.0**100, xp.where(size < 2.0**-100, 2.0**-100, size))
-    unit = x / size
-    offsets = unit - xp.mean(unit, axis=0, keepdims=True)
-    spread = size * xp.sqrt(xp.mean(offsets * offsets, axis=others))
+    scale = safe_scale(size, xp)
+    # On the host, passes that could change nothing are left out.
+    seen = backend.on_host(x)
+    unit = (
+        x if seen and xp.all(scale == 1) else x * scale[(slice(None), *(None for _ in others), ...)]
+    )
+    offsets = unit - xp.mean(unit, axis=1, keepdims=True)
+    spread = xp.sqrt(xp.sum(offsets * offsets, axis=others) / count) / scale
 
     def often(mask: Array) -> Array:
-        return xp.mean(xp.astype(mask, x.dtype), axis=others)
+        return xp.sum(xp.astype(mask, x.dtype), axis=others) / count
 
-    pinned = xp.zeros_like(low)
+    pinned = extreme = xp.zeros_like(low)
     if bounds is not None:
         margin = _MARGIN * (bounds[1] - bounds[0])
         pinned = often((x < bounds[0] + margin) | (x > bounds[1] - margin))
+    if not seen or xp.any(size > _EXTREME):
+        extreme = often(xp.abs(x) > _EXTREME)
     # Two weighted means identify a unit. The weights only have to differ from place to place.
-    places = xp.arange(math.prod(x.shape[:-1]), dtype=x.dtype, device=array_api_compat.device(x))
-    places = xp.reshape(places, (*x.shape[:-1], 1))
-    marks = [xp.mean(x * xp.sin(places * rate + 1), axis=others) for rate in (1.0, 2.3)]
-    return [low, high, spread, pinned, often(xp.abs(x) > _EXTREME), *marks], xp.sum(x, axis=-1)
+    places = xp.arange(count, dtype=x.dtype, device=array_api_compat.device(x))
+    weights = xp.stack([xp.sin(places * rate + 1) / count for rate in (1.0, 2.3)])
+    if seen:
+        marks = xp.moveaxis(weights @ xp.reshape(x, (x.shape[0], count, -1)), 1, 0)
+    else:
+        shaped = xp.reshape(weights, (2, *x.shape[1:-1], 1))
+        marks = xp.stack([xp.sum(x * shaped[i, ...], axis=others) for i in range(2)])
+    # XLA's min and max skip NaN, and a unit that holds one is not dead.
+    low, high = (xp.where(xp.isnan(spread), math.nan, end) for end in (low, high))
+    return xp.concat([xp.stack([extreme, pinned, spread, high, low]), marks])
 
 
-def _repeats(first: Array, second: Array, low: Array, high: Array, backend: Backend) -> Array:
-    """Which units agree with a neighbour, once sorted by their first mark."""
-    xp = backend.xp
-    if first.shape[0] < 2:
-        return xp.zeros_like(first, dtype=xp.bool)
-    marks = xp.take(xp.stack([first, second, low, high]), xp.argsort(first), axis=1)
-    span = marks[3, :] - marks[2, :]
-    same = xp.all(xp.abs(marks[:, 1:] - marks[:, :-1]) <= 1e-5 * span[1:], axis=0) & (span[1:] > 0)
-    none = xp.zeros_like(same[:1])
-    return xp.concat([none, same]) | xp.concat([same, none])
+def _repeats(marks: Array, xp: Any) -> Array:
+    """Which units agree with a neighbour in their high, low and two marks, once sorted."""
+    if marks.shape[-1] < 2:
+        return xp.zeros_like(marks[0, ...], dtype=xp.bool)
+    order = xp.broadcast_to(xp.argsort(marks[2, ...], axis=-1), marks.shape)
+    marks = xp.take_along_axis(marks, order, axis=-1)
+    span = marks[0, :, 1:] - marks[1, :, 1:]
+    same = xp.all(xp.abs(marks[..., 1:] - marks[..., :-1]) <= 1e-5 * span, axis=0) & (span > 0)
+    none = xp.zeros_like(same[:, :1])
+    return xp.concat([none, same], axis=1) | xp.concat([same, none], axis=1)

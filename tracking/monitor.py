@@ -1,5 +1,6 @@
 """The monitor: takes arrays and numbers from any training loop and writes a run."""
 
+import atexit
 import contextlib
 import operator
 import os
@@ -52,7 +53,7 @@ class Monitor:
         histograms: Whether samples include histograms.
         sinks: Where else to send each step. They are closed with the monitor.
         diagnose: Whether to run the diagnosis live, or a dict of arguments for it.
-        rank, world_size: Which worker this is, if no framework or launcher says. Only rank 0 writes.
+        rank, world_size: Which worker this is, if no framework or launcher says. Rank 0 writes.
     """
 
     def __init__(
@@ -89,6 +90,8 @@ class Monitor:
             None if self.rank else Writer(self.folder, start, self.world_size, sinks, live)
         )
         self._finalizer = weakref.finalize(self, self._writer.close if self._writer else int)
+        # Registered now, it runs before the exit hooks of what the sinks write to.
+        atexit.register(self._finalizer)
 
     # Recording
 
@@ -122,7 +125,9 @@ class Monitor:
         for key, tree in (("grad/norm", grads), ("grad_applied/norm", grads_applied)):
             if tree is not None:
                 leaves = flatten(tree).untied()
-                scalars[key] = norm_value(leaves.arrays, leaves.backend)
+                norm = norm_value(leaves.arrays, leaves.backend)
+                readable = isinstance(norm, float) or leaves.backend.in_host_memory(norm)
+                scalars[key] = float(norm) if readable else norm
         if isinstance(norm := scalars.get("grad/norm"), float):
             sample = sample or self._cadence.alarming(norm)
         trees = {
@@ -151,9 +156,7 @@ class Monitor:
         def job() -> None:
             after = writer.timeline.recorded
             if isinstance(source, Snapshot):
-                found = [Snapshot(source.step)] if source.step != after else []
-                for copy in found:
-                    copy.absorb(source)
+                found = [source.copy()] if source.step != after else []
             else:
                 found = list(source.resolve(after))
             if not found:
@@ -247,6 +250,7 @@ class Monitor:
 
     def close(self) -> None:
         """Save what is left, close the sinks and release the folder. Exiting Python does so too."""
+        atexit.unregister(self._finalizer)
         self._finalizer()
 
     def __enter__(self) -> Self:

@@ -15,6 +15,17 @@ _BACKLOG = 120
 _PATIENCE = 60.0
 
 
+def call_sinks(
+    sinks: Sequence[Sink], warn: Callable[[str, str], None], method: str, *args: Snapshot
+) -> None:
+    for sink in sinks:
+        try:
+            getattr(sink, method)(*args)
+        except Exception as error:
+            message = f"the sink {type(sink).__name__} failed, and training goes on: {error!r}"
+            warn(f"sink {id(sink)}", message)
+
+
 class Publisher:
     def __init__(
         self,
@@ -55,12 +66,7 @@ class Publisher:
         self._each_sink("close")
 
     def _each_sink(self, method: str, *args: Snapshot) -> None:
-        for sink in self._sinks:
-            try:
-                getattr(sink, method)(*args)
-            except Exception as error:
-                message = f"the sink {type(sink).__name__} failed, and training goes on: {error!r}"
-                self._warn(f"sink {id(sink)}", message)
+        call_sinks(self._sinks, self._warn, method, *args)
 
     def _diagnose(self, final: bool) -> None:
         if self._live is None or self._step is None or not (final or self._live.due(self._step)):

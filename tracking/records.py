@@ -119,6 +119,11 @@ class Snapshot:
                 for column, value in zip(table.columns, row, strict=True):
                     yield f"{kind}/{name}/{column}", value
 
+    def copy(self) -> "Snapshot":
+        copied = Snapshot(self.step)
+        copied.absorb(self)
+        return copied
+
     def absorb(self, later: "Snapshot") -> None:
         """Take in more records of the same step. Where both have one, the later wins."""
         self.scalars.update(later.scalars)

@@ -18,6 +18,8 @@ class Timeline:
     def __init__(self, start: int | None, world: int, notify: Callable[[str], None]) -> None:
         self.unsaved: list[Snapshot | Cut] = []
         self.finished: list[Snapshot] = []
+        self.changes: list[Snapshot] | None = None
+        """Each change as it comes, if a sink wants those."""
         self.recorded: int | None = None
         """The last step that `record` or `write` gave."""
         self.open = Snapshot(-1)
@@ -25,6 +27,7 @@ class Timeline:
         self._earlier: Run | None = None
         self._repeats: dict[str, int] = {}
         self._leading: set[str] = set()
+        self._late: dict[int, dict[str, float]] = {}
         self._unheard = False
         self._between = False
 
@@ -38,9 +41,11 @@ class Timeline:
 
     def record(self, snapshot: Snapshot) -> None:
         """Add a step's arrays. Going back to an earlier step replaces the timeline from there."""
-        step = snapshot.step
+        step, late, self._late = snapshot.step, self._late, {}
         if self.recorded is not None and step < self.recorded:
             self._cut(step, self.step, own=True)
+            if step in late:
+                self.add(Snapshot(step, late[step], time=snapshot.time))
         if self._earlier is not None:
             self._leave_earlier(self._earlier, step)
         self.recorded, self._between = step, False
@@ -65,6 +70,9 @@ class Timeline:
         ):
             self._leave_earlier(earlier, step)
         values = dict(values)
+        if self.recorded is not None and step < self.recorded:
+            # This may be the first sign of a rollback, which the step's record will confirm.
+            self._late = {step: self._late.get(step, {}) | values}
         if step == self.open.step and repeat != "last":
             for key in values.keys() & self.open.scalars.keys():
                 count = self._repeats[key] = self._repeats.get(key, 1) + 1
@@ -88,6 +96,7 @@ class Timeline:
         if change.step < self.open.step:
             self.unsaved.append(change)
             self.finished.append(change)
+            self._tell(change)
             return
         if change.step > self.open.step:
             if self.open.step < 0:
@@ -103,11 +112,16 @@ class Timeline:
             change.scalars.update(self._throughput())
             self.open.scalars.update(change.scalars)
         self._unheard = True
+        self._tell(change)
         last = self.unsaved[-1] if self.unsaved else None
         if isinstance(last, Snapshot) and last.step == change.step:
             last.absorb(change)
         else:
             self.unsaved.append(change)
+
+    def _tell(self, change: Snapshot) -> None:
+        if self.changes is not None:
+            self.changes.append(change.copy())
 
     def finish(self) -> None:
         """Hand the open step to the sinks."""

@@ -7,15 +7,14 @@ import os
 import sqlite3
 import threading
 import time
-import warnings
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from gradvitals.core.errors import VitalsWarning
+from gradvitals.core.errors import warn_user
 from gradvitals.core.names import layer_of
 from gradvitals.core.origin import Origin
 from gradvitals.tracking.diagnosis.live import Live
-from gradvitals.tracking.publisher import Publisher
+from gradvitals.tracking.publisher import Publisher, call_sinks
 from gradvitals.tracking.records import Event, Snapshot
 from gradvitals.tracking.run import Run
 from gradvitals.tracking.sinks import Sink
@@ -53,13 +52,19 @@ class Writer:
                     f"cannot write to {folder} ({error}): pass another folder"
                 ) from error
             self._cannot_save(error)
-        self._publisher = Publisher(folder, sinks, live, self.keep, self.warn)
+        self._in_step = [sink for sink in sinks if getattr(sink, "synchronous", False)]
+        if self._in_step:
+            self.timeline.changes = []
+        others = [sink for sink in sinks if not getattr(sink, "synchronous", False)]
+        self._publisher = Publisher(folder, others, live, self.keep, self.warn)
         self._thread = threading.Thread(target=self._run, name="gradvitals-store", daemon=True)
         self._thread.start()
 
     def submit(self, job: Callable[[], None]) -> None:
         self._jobs.append(job)
-        if len(self._jobs) > _MOST_JOBS:
+        if self._in_step:
+            self._deliver()
+        elif len(self._jobs) > _MOST_JOBS:
             self.flush()
         if self._warnings:
             self._surface()
@@ -108,6 +113,8 @@ class Writer:
         self._thread.join()
         self._jobs.append(self.timeline.finish)
         self._drain()
+        self._deliver()
+        call_sinks(self._in_step, self.warn, "close")
         self._publisher.close()
         self._drain()
         if self.timeline.unsaved:
@@ -116,9 +123,23 @@ class Writer:
             self._store.close()
         self._surface()
 
+    def _deliver(self) -> None:
+        """Do the jobs now, on the caller's thread, for the sinks that cannot wait."""
+        with self._working:
+            while self._jobs:
+                self._do(self._jobs.popleft())
+            while self.timeline.changes:
+                call_sinks(self._in_step, self.warn, "write", self.timeline.changes.pop(0))
+
+    def _do(self, job: Callable[[], None]) -> None:
+        try:
+            job()
+        except Exception as error:
+            self.warn(repr(type(error)), f"a record was lost, and training goes on: {error!r}")
+
     def _surface(self) -> None:
         while self._warnings:
-            warnings.warn(self._warnings.popleft(), VitalsWarning, stacklevel=5)
+            warn_user(self._warnings.popleft())
 
     def _open(self) -> Store:
         self._store = Store(self._folder)
@@ -133,12 +154,7 @@ class Writer:
         with self._working:
             saved = time.monotonic()
             for _ in range(len(self._jobs)):
-                try:
-                    self._jobs.popleft()()
-                except Exception as error:
-                    self.warn(
-                        repr(type(error)), f"a record was lost, and training goes on: {error!r}"
-                    )
+                self._do(self._jobs.popleft())
                 if time.monotonic() - saved > _INTERVAL:
                     self._save()
                     saved = time.monotonic()

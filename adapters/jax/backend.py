@@ -15,6 +15,7 @@ from gradvitals.adapters.jax import pytrees
 from gradvitals.core import counts
 from gradvitals.core.backend import Array, Backend, Census, Children, Sums, Transfer, row_axes
 from gradvitals.core.blocks import Reduction, by_shape, merge_by_owner
+from gradvitals.core.histogram import all_clear
 from gradvitals.core.measurement import ARRAY_FIELDS, Measurement
 from gradvitals.core.names import Named
 from gradvitals.core.stats import Summary
@@ -47,13 +48,18 @@ def _on_one_device(arrays: Sequence[Array]) -> bool:
     )
 
 
+def explicit_mesh(arrays: Sequence[Array]) -> Any:
+    """The mesh with explicit axes that some of the arrays lie on, or None."""
+    meshes = (jax.typeof(x).sharding.mesh for x in arrays)
+    return next((mesh for mesh in meshes if mesh.explicit_axes), None)
+
+
 def partitioned_freely(function: Callable[..., T], *arrays: Array) -> T:
     """Call a function with small results, leaving the shardings inside it to the compiler.
 
     On an explicit mesh JAX refuses operations, such as a scatter, whose sharding it cannot infer.
     """
-    meshes = (jax.typeof(x).sharding.mesh for x in arrays)
-    mesh = next((mesh for mesh in meshes if mesh.explicit_axes), None)
+    mesh = explicit_mesh(arrays)
     if mesh is None:
         return function(*arrays)
     with jax.sharding.use_abstract_mesh(mesh):
@@ -90,6 +96,9 @@ class JaxBackend(Backend):
 
     def widest(self, kind: str, like: Array) -> Any:
         return jax.dtypes.canonicalize_dtype(np.float64 if kind == "real floating" else np.int64)
+
+    def in_host_memory(self, x: Array) -> bool:
+        return self.is_concrete(x) and all(device.platform == "cpu" for device in x.devices())
 
     def is_concrete(self, x: Array) -> bool:
         return not isinstance(x, jax.core.Tracer)
@@ -141,6 +150,12 @@ class JaxBackend(Backend):
     def block_size(self, x: Array) -> int:
         return 1 << 62
 
+    def run(self, function: Callable[..., T], arrays: Any, *settings: Any) -> T:
+        if self is not BACKEND:
+            return super().run(function, arrays, *settings)
+        result: T = _run(function, settings, arrays)
+        return result
+
     def reduce(self, reduction: Reduction, arrays: Sequence[Array]) -> Array:
         return _reduce(reduction, _on_one_device(arrays), list(arrays))
 
@@ -162,7 +177,7 @@ class JaxBackend(Backend):
         magnitude = bits & _MAGNITUDE
         finite = magnitude < _INFINITY
         ordered = jnp.where(bits < 0, -magnitude, magnitude)
-        masks = (magnitude > _INFINITY, magnitude == _INFINITY, magnitude == 0)
+        masks = (magnitude > _INFINITY, magnitude == _INFINITY, all_clear(magnitude))
         operands = (
             *(mask.astype(jnp.int32) for mask in masks),
             jnp.where(finite, ordered, _INFINITY),
@@ -211,6 +226,11 @@ class JaxBackend(Backend):
 def _from_ordered(ordered: Array) -> Array:
     bits = jnp.where(ordered < 0, -ordered | np.int32(-(1 << 31)), ordered)
     return lax.bitcast_convert_type(bits, jnp.float32)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _run(function: Callable[..., T], settings: tuple[Any, ...], arrays: Any) -> T:
+    return function(arrays, *settings, BACKEND)
 
 
 @jax.jit

@@ -1,4 +1,4 @@
-"""Adaptive clipping for PyTorch. Call one after `backward`, and after `unscale_` if there is one."""
+"""Adaptive clipping for PyTorch. Call one after `backward` and any `unscale_`."""
 
 from collections.abc import Iterable, Mapping
 from typing import Any

@@ -12,10 +12,12 @@ def unwrap(model: nn.Module) -> nn.Module:
     if not isinstance(model, nn.Module):
         raise TypeError(f"the model is a {type(model).__name__}: pass a torch.nn.Module")
     while True:
-        inner = model.module if isinstance(model, _PARALLEL) else model._modules.get("_orig_mod")
-        if inner is None:
+        if isinstance(model, _PARALLEL):
+            model = model.module
+        elif "_orig_mod" in model._modules:
+            model = model.get_submodule("_orig_mod")
+        else:
             return model
-        model = inner
 
 
 def _clean(name: str) -> str:

@@ -82,7 +82,7 @@ def test_both_loggers_keep_each_step(run, lag, explicit):
     ]
 
 
-def test_steps_that_outrun_the_users_rows_are_in_the_runs_file(run, tmp_path):
+def test_every_step_of_a_fast_loop_is_kept_for_both(run, tmp_path):
     with watching(tmp_path, WandbSink(run)) as monitor:
         for step in range(40):
             train(monitor, [step])
@@ -94,7 +94,7 @@ def test_steps_that_outrun_the_users_rows_are_in_the_runs_file(run, tmp_path):
     rows = history(records)
     assert pairs(rows, "_step", "mine") == [(step, step) for step in range(40)]
     assert pairs(rows, "_step", "after") == [(39, 1)]
-    assert pairs(rows, "vitals/step", "vitals/loss")[-1] == (39, 39)
+    assert pairs(rows, "vitals/step", "vitals/loss") == [(step, step) for step in range(40)]
     assert series(read(file), "loss") == [(step, step) for step in range(40)]
     assert file.name in [item.path for record in records for item in record.files.files]
 

@@ -58,6 +58,9 @@ class WandbSink:
             which nothing else is logged, or nothing with `step=`.
     """
 
+    synchronous = True
+    """Our values have to join the user's row before the user's next call closes it."""
+
     def __init__(
         self,
         run: Any = None,
@@ -80,8 +83,8 @@ class WandbSink:
         self._run: Any = None
         self._file: JSONLinesSink | None = None
         self._waiting: list[_Waiting] = []
-        self._taken: int | None = None
-        """The run's step whose row last got one of ours."""
+        self._taken: tuple[int, int] | None = None
+        """The run's step whose row last got values of ours, and our step that they were of."""
         self._placed = 0
         self._saved = False
 
@@ -100,15 +103,17 @@ class WandbSink:
         if values:
             row = {f"{self._prefix}/{printable(field(key))}": x for key, x in values.items()}
             row[self._axis] = due.step
-            if self._commit:
-                self._run.log(row)
-                return
             self._queue(due.step, row)
-        # The counter is read after logging, so that a row is never taken twice, whatever the
-        # user's thread does in between.
-        if self._waiting and _counter(self._run) != self._taken:
-            self._run.log(self._waiting.pop(0).row, commit=False)
-            self._taken, self._placed = _counter(self._run), self._placed + 1
+        if self._commit:
+            # A step comes in parts, so it is whole only when another has begun.
+            while len(self._waiting) > 1:
+                self._run.log(self._waiting.pop(0).row)
+        elif self._waiting:
+            counter, first = _counter(self._run), self._waiting[0]
+            if self._taken is None or self._taken[0] != counter or self._taken[1] == first.step:
+                self._run.log(self._waiting.pop(0).row, commit=False)
+                self._placed += self._taken is None or self._taken[0] != counter
+                self._taken = counter, first.step
 
     def close(self) -> None:
         run, waiting, placed = self._run, self._waiting, self._placed
@@ -118,8 +123,10 @@ class WandbSink:
         if waiting:
             _check_open(run)
             # The last row becomes the run's summary, so it gets the latest value of every key.
-            run.log({key: x for held in waiting for key, x in held.row.items()}, commit=False)
-            if placed <= 1:
+            run.log(
+                {key: x for held in waiting for key, x in held.row.items()}, commit=self._commit
+            )
+            if placed <= 1 and not self._commit:
                 logging.getLogger("gradvitals").warning(
                     "W&B charts have only our last step, since the run logged no rows for the "
                     "others to join. They are in its file %s.jsonl, and WandbSink(commit=True) "

@@ -1,0 +1,146 @@
+import warnings
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+import gradvitals as gv
+
+close = np.testing.assert_allclose
+
+
+def watched(folder, model, step, steps=1, **options):
+    optimizer = torch.optim.SGD(model.parameters(), 0.0)
+    with gv.watch(model, optimizer, folder, **options):
+        for _ in range(steps):
+            optimizer.zero_grad()
+            step().backward()
+            optimizer.step()
+    return gv.load(folder)
+
+
+@pytest.mark.parametrize("shape", [(1, 2), (1, 1, 2)])
+def test_an_in_place_relu(tmp_path, shape):
+    model = nn.Sequential(nn.Linear(2, 2), nn.ReLU(inplace=True))
+    model[0].load_state_dict({"weight": torch.eye(2), "bias": torch.zeros(2)})
+    x = torch.tensor([-1.0, 2.0]).reshape(shape)
+    run = watched(tmp_path, model, lambda: model(x).sum(), input_grads=True)
+    outputs, grads = run.table("activation"), run.table("activation_grad")
+    assert (outputs["0"]["min"], outputs["1"]["min"], outputs["1"]["dead"]) == (-1, 0, 0.5)
+    assert (grads["0"]["min"], grads["0"]["max"], grads["1"]["min"]) == (0, 1, 1)
+    assert run.table("input_grad")["1"]["mean"] == 0.5
+
+
+class Branches(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.last, self.twice, self.rnn = nn.Linear(3, 1), nn.Linear(3, 3), nn.LSTM(3, 3)
+
+    def forward(self, x):
+        first = self.twice(x)
+        self.seen = torch.cat([first, second := self.twice(first)]).detach()
+        return {"ids": torch.arange(2), "out": self.last(self.rnn(second)[0])}
+
+
+@pytest.mark.parametrize("batch", [5, 20_000])
+def test_tuples_dicts_and_a_module_called_twice(tmp_path, batch):
+    model = Branches()
+    outputs = watched(tmp_path, model, lambda: model(torch.randn(1, batch, 3))["out"].sum()).table(
+        "activation"
+    )
+    assert list(outputs) == ["twice", "rnn", "rnn:1:0", "rnn:1:1", "last", "(model)"]
+    close(
+        [outputs["twice"]["size"], outputs["twice"]["std"]],
+        [6 * batch, model.seen.double().std(correction=0)],
+        1e-6,
+    )
+
+
+class Blocks(nn.Sequential):
+    reentrant = None
+
+    def forward(self, x):
+        for block in self:
+            x = (
+                block(x)
+                if self.reentrant is None
+                else checkpoint(block, x, use_reentrant=self.reentrant)
+            )
+        return x
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_checkpointing_gives_the_same_numbers(tmp_path, reentrant):
+    model = Blocks(*(nn.Sequential(nn.Linear(3, 3), nn.Tanh()) for _ in range(2)))
+    x = torch.randn(5, 3, requires_grad=True)
+    plain = watched(tmp_path / "plain", model, lambda: model(x).sum(), input_grads=True)
+    model.reentrant = reentrant
+    saved = watched(tmp_path / "saved", model, lambda: model(x).sum(), input_grads=True)
+    assert saved.names("activation") == plain.names("activation")
+    for kind in ("activation", "activation_grad", "grad"):
+        close(
+            saved.table(kind).pick(plain.names(kind)).data,
+            plain.table(kind).data,
+            1e-6,
+            err_msg=kind,
+        )
+
+
+@pytest.mark.parametrize("grad_mode", [torch.no_grad, torch.inference_mode, torch.enable_grad])
+def test_evaluation_is_kept_out(tmp_path, grad_mode):
+    model = nn.Sequential(nn.Linear(2, 2))
+
+    def step():
+        def evaluate():
+            with grad_mode():
+                model.eval()(torch.full((7, 2), 1e6))
+            model.train()
+
+        evaluate()
+        loss = model(torch.ones(3, 2)).sum()
+        evaluate()
+        return loss
+
+    run = watched(tmp_path, model, step, steps=2)
+    assert run.series("activation/0/size").values.tolist() == [6, 6]
+    assert run.series("batch/size").values.tolist() == [3, 3]
+
+
+def test_units_are_channels_after_a_convolution(tmp_path):
+    model = nn.Sequential(nn.Conv1d(1, 4, 1), nn.ReLU(), nn.Conv1d(4, 4, 1), nn.Sigmoid())
+    model[0].bias.data = torch.tensor([-9.0, 9, 9, 9])
+    model[2].bias.data = torch.tensor([0.0, 0, 99, -99])
+    model[2].weight.data *= 0.01
+    outputs = watched(tmp_path, model, lambda: model(torch.randn(6, 1, 5)).sum()).table(
+        "activation"
+    )
+    assert (outputs["1"]["dead"], outputs["3"]["saturated"]) == (0.25, 0.5)
+
+
+@pytest.mark.parametrize("how", ["wrapper", "inner", "part", "function"])
+def test_compiled_models_keep_their_names_and_warn_once(tmp_path, how):
+    torch.compiler.reset()
+    model, x = nn.Sequential(nn.Linear(3, 3), nn.Tanh(), nn.Linear(3, 1)), torch.randn(4, 3)
+    eager = watched(tmp_path / "eager", model, lambda: model(x).sum(), steps=3)
+    graphs = []
+
+    def compiled(target):
+        return torch.compile(
+            target, backend=lambda graph, _: graphs.append(graph) or graph, fullgraph=True
+        )
+
+    if how == "part":
+        model[0] = compiled(model[0])
+    call = {"part": model, "function": compiled(lambda x: model(x))}.get(how) or compiled(model)
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        run = watched(
+            tmp_path / how, call if how == "wrapper" else model, lambda: call(x).sum(), 14
+        )
+    ours = [str(w.message) for w in caught if w.category is gv.VitalsWarning]
+    assert len(ours) == 1
+    assert "activations are not recorded" in ours[0]
+    assert len(graphs) <= 2
+    assert run.names("grad") == eager.names("grad")
+    close(run.table("grad").data, eager.table("grad").data, 1e-6)
