@@ -1,9 +1,10 @@
 """optax: watch an optimizer from inside the compiled step, and clip its gradients."""
 
 import functools
+import warnings
 from typing import Any
 
-from gradvitals.core.errors import require
+from gradvitals.core.errors import VitalsWarning, require
 
 require("optax", "jax")
 
@@ -11,6 +12,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
+from gradvitals.adapters.jax.captured import Captured
 from gradvitals.adapters.jax.logbook import Observed, Report
 from gradvitals.adapters.optax_clipping import (
     adaptive_grad_clip,
@@ -87,11 +89,14 @@ def observe(
     return optax.GradientTransformationExtraArgs(observer.init, observer.update)
 
 
-def snapshot(opt_state: Any) -> Observed:
+def snapshot(opt_state: Any, activations: Captured | None = None) -> Observed:
     """What `observe` and the clippers have recorded, for `Monitor.write`. It waits for nothing.
 
     Pass the optimizer's state or what holds it, such as a `TrainState` or an `nnx.Optimizer`.
     The result outlives a state that is donated. It is a pytree, so a `lax.scan` can return it.
+
+    Args:
+        activations: What `gradvitals.adapters.jax.capture` measured in the latest step.
     """
     state = opt_state if _is_ours(opt_state) else getattr(opt_state, "opt_state", opt_state)
     found = [state] if type(state) is ObserveState else jax.tree.leaves(state, is_leaf=_is_ours)
@@ -105,10 +110,27 @@ def snapshot(opt_state: Any) -> Observed:
             "observe: wrap the whole optimizer once, as in observe(optax.adam(1e-3)), "
             "and pass the state that its update returns"
         )
+    if not isinstance(activations, Captured | None):
+        raise TypeError(
+            f"activations is a {type(activations).__name__}: pass the second result of capture, "
+            "or give arrays to monitor.record"
+        )
+    if (
+        observers
+        and clippers
+        and not clippers[0].inner
+        and next(filter(_is_ours, found)) is clippers[0]
+    ):
+        warnings.warn(
+            "a clipper runs before observe, so `grad` is the clipped gradient: "
+            "wrap both, as in observe(optax.chain(clipper, optimizer))",
+            VitalsWarning,
+            stacklevel=2,
+        )
     log = samples = None
     if observers:
         log, samples = _copy(_local(observers[0].log), _local(observers[0].samples))
-    return Observed(log, samples, _report(state) if clippers else None)
+    return Observed(log, samples, _report(state) if clippers else None, activations)
 
 
 def _is_ours(node: Any) -> bool:

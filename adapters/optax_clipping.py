@@ -17,13 +17,15 @@ from gradvitals.core.norms import global_norm
 
 def _start(rule: Any = None, inner: Any = ()) -> ClipState:
     memory = () if rule is None else rule.init(jnp.zeros(()))
-    return ClipState(jnp.zeros(2, jnp.int32), jnp.zeros(5, jnp.float32), memory, inner)
+    return ClipState(jnp.zeros(2, jnp.int32), jnp.zeros(5), memory, inner)
 
 
 def _noted(
     state: ClipState, norm: Array, limit: Array, fired: Array, applied: Array, skipped: Any = False
 ) -> ClipState:
-    last = jnp.stack([jnp.asarray(x, jnp.float32) for x in (norm, limit, fired, applied, skipped)])
+    last = jnp.stack(
+        [jnp.asarray(x, state.last.dtype) for x in (norm, limit, fired, applied, skipped)]
+    )
     counts = state.counts + jnp.array([1, fired], jnp.int32)
     return state._replace(counts=counts, last=jax.lax.stop_gradient(last))
 
@@ -155,7 +157,7 @@ def auto_clip(
 def z_clip(
     decay: float = 0.97, threshold: float = 2.5, warmup: int = 25, *, axis_name: Any = None
 ) -> optax.GradientTransformation:
-    """Clip a global norm that is `threshold` deviations above its moving mean (Kumar et al. 2025)."""
+    """Clip a global norm `threshold` deviations above its moving mean (Kumar et al. 2025)."""
     return _by_rule(adaptive.ZClip(decay, threshold, warmup), axis_name)
 
 

@@ -6,12 +6,14 @@ import sys
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 from jax import lax
 
 from gradvitals.adapters.jax import logbook
-from gradvitals.adapters.jax.backend import BACKEND
+from gradvitals.adapters.jax.backend import BACKEND, explicit_mesh
 from gradvitals.adapters.jax.bundle import Bundle
 from gradvitals.adapters.jax.logbook import Layout, from_words
 from gradvitals.adapters.jax.mapped import MappedBackend, mapped_axes
@@ -22,7 +24,7 @@ from gradvitals.core.measurement import measure
 from gradvitals.core.names import Patterns, select
 from gradvitals.core.norms import total_norm
 from gradvitals.core.scaling import squares_are_sound
-from gradvitals.core.tree import flatten
+from gradvitals.core.tree import Leaves, flatten
 from gradvitals.tracking.monitor import describe
 
 Arrays = Mapping[str, Array]
@@ -57,7 +59,7 @@ class Observer:
     samples: int
 
     def init(self, params: Any) -> ObserveState:
-        inner, leaves = self.tx.init(params), flatten(params)
+        inner, leaves = self.tx.init(params), _leaves(params)
         if leaves.names:
             select(leaves.names, self.include, self.exclude)
         arrays = describe(leaves)
@@ -84,6 +86,7 @@ class Observer:
                 f"{layout.sample_shape}: give init the same arrays as update, and restore "
                 "checkpoints with the options of observe that they were saved with"
             )
+        state = _on_mesh_of(list(given.values()), state)
         given, accumulated, emitted = self._accumulate(given, state, inner)
 
         def record() -> tuple[Array, Array]:
@@ -184,9 +187,22 @@ class Observer:
         return log.at[layout.replicas].set(flags), MappedBackend(axes, flags > 0)
 
 
+def _leaves(tree: Any) -> Leaves:
+    return flatten(tree.fast if isinstance(tree, optax.LookaheadParams) else tree)
+
+
 def _arrays(tree: Any) -> dict[str, Array]:
-    found = flatten(tree).as_dict()
+    found = _leaves(tree).as_dict()
     return {name: lax.stop_gradient(jnp.asarray(found[name])) for name in sorted(found)}
+
+
+def _on_mesh_of(arrays: list[Array], state: ObserveState) -> ObserveState:
+    """On an explicit mesh, arrays that meet must all have it in their type. A new state does not."""
+    mesh = explicit_mesh(arrays)
+    if mesh is None or explicit_mesh([state.log]) is not None:
+        return state
+    log, samples = jax.sharding.reshard(state[1:3], jax.NamedSharding(mesh, jax.P()))
+    return state._replace(log=log, samples=samples)
 
 
 def _own_order() -> list[str]:

@@ -7,7 +7,7 @@ import inspect
 import sys
 import warnings
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -18,6 +18,7 @@ from jax import lax
 from gradvitals.adapters.jax import pytrees
 from gradvitals.adapters.jax.backend import BACKEND, partitioned_freely
 from gradvitals.adapters.jax.calls import Call, indexed
+from gradvitals.adapters.jax.captured import Captured
 from gradvitals.adapters.jax.interception import intercept, library_of
 from gradvitals.adapters.jax.mapped import MappedBackend
 from gradvitals.adapters.jax.taps import Readings, Site, Slot, collect, tap
@@ -41,7 +42,7 @@ def capture(
     exclude: Patterns = None,
     histograms: bool = True,
     axis_name: Any = None,
-) -> Callable[..., tuple[Any, tuple[Measurement, ...]]]:
+) -> Callable[..., tuple[Any, Captured]]:
     """Make a function that runs a linen, nnx or Equinox model also return its activations.
 
         (loss, grads), activations = capture(jax.value_and_grad(loss_fn))(params, batch)
@@ -65,10 +66,10 @@ def capture(
     if np.ndim(when):
         raise TypeError(f"when has shape {np.shape(when)}: pass one boolean")
 
-    def captured(*args: Any, **kwargs: Any) -> tuple[Any, tuple[Measurement, ...]]:
+    def captured(*args: Any, **kwargs: Any) -> tuple[Any, Captured]:
         traced = isinstance(when, jax.core.Tracer)
         if not traced and not when:
-            return function(*args, **kwargs), ()
+            return function(*args, **kwargs), Captured()
         reader = _Reader(histograms, axis_name, when if traced else None)
         result, readings, missed = _run(function, args, kwargs, reader)
         if missed:
@@ -122,7 +123,8 @@ def _tapped(value: Any, site: Callable[[Array, str], Site]) -> Any:
 def _replaced(node: Any, place: str, new: Callable[[str, Array], Array]) -> Any:
     if _is_float(node):
         return new(place, node)
-    opened = None if library_of(node) else pytrees.children(node)
+    plain = isinstance(node, tuple | list | Mapping) or dataclasses.is_dataclass(node)
+    opened = pytrees.children(node) if plain and not library_of(node) else None
     if opened is None:
         return node
     keys, values, rebuild = opened
@@ -229,7 +231,7 @@ def _names(slots: Sequence[Slot]) -> list[str]:
 
 def _measurements(
     readings: list[Readings], reader: _Reader, include: Patterns, exclude: Patterns
-) -> tuple[Measurement, ...]:
+) -> Captured:
     slots = [slot for found in readings for slot in found.slots]
     rows = sorted(range(len(slots)), key=lambda row: slots[row].order)
     inputs = [row for row in rows if not slots[row].site.differentiable]
@@ -274,4 +276,4 @@ def _measurements(
         "activation": names,
         "activation_grad": gradients,
     }
-    return tuple(table(kind, named) for kind, named in kinds.items() if named)
+    return Captured(table(kind, named) for kind, named in kinds.items() if named)

@@ -74,7 +74,15 @@ def intercept(function: Callable[..., Any], callback: Callback) -> Callable[...,
             for name in sorted(adapters):
                 adapter = importlib.import_module(f"gradvitals.adapters.{name}")
                 stack.enter_context(adapter.intercepting(session))
-            return function(*args, **kwargs)
+            try:
+                return function(*args, **kwargs)
+            except (TypeError, ValueError) as error:
+                if "Tag(name=" in str(error):
+                    error.add_note(
+                        "While gradvitals follows a model, each layer carries its name, so two "
+                        "layers differ in structure. Stack them in __init__ and not in the call."
+                    )
+                raise
 
     return intercepted
 

@@ -22,6 +22,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from gradvitals.adapters.jax.captured import Captured
 from gradvitals.core import counts
 from gradvitals.core.backend import Array
 from gradvitals.core.errors import VitalsWarning
@@ -130,6 +131,7 @@ class Observed(NamedTuple):
     log: Array | None
     samples: Array | None
     report: Report | None = None
+    activations: Captured | None = None
 
     def resolve(self, after: int | None = None, earlier: Run | None = None) -> Sequence[Snapshot]:
         """Wait for the device, and give the steps that follow `after`.
@@ -148,6 +150,8 @@ class Observed(NamedTuple):
                     found += self._steps(log[index], index, last, earlier)
             if self.report is not None:
                 self._add_report(self.report, found, after)
+        if self.activations is not None and found:
+            found[-1].absorb(self.activations.at(found[-1].step))
         return found
 
     def _steps(

@@ -2,20 +2,17 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 from flax import linen as nn
 from flax import nnx
 
 import gradvitals as gv
+from gradvitals.adapters import optax as gvo
 from gradvitals.adapters.jax import capture
 from gradvitals.core.tree import flatten
 from tests.jax.helpers import assert_describes
 from tests.jax.models import DEPTH, LIBRARIES, NnxNet, NnxStack, X, build
-
-
-def rows(captured, kind):
-    (found,) = (m for m in captured if m.kind == kind)
-    return gv.Summary(found.names, found.stats)
 
 
 def figures(captured, name):
@@ -57,10 +54,10 @@ def test_scanned_and_rematerialised_layers_come_one_by_one_with_their_gradients(
 
     outputs, gradients = by_hand(weights, library)
     for kind, expected in (("activation", outputs), ("activation_grad", gradients)):
-        assert list(rows(captured, kind)) == list(outputs)
-        for name, stats in rows(captured, kind).items():
+        assert list(captured.summary(kind)) == list(outputs)
+        for name, stats in captured.summary(kind).items():
             assert_describes(stats, expected[name])
-    assert_describes(*rows(captured, "input").values(), X)
+    assert_describes(*captured.summary("input").values(), X)
     spread = np.sqrt(outputs["blocks.1"].var(axis=0).mean())
     assert figures(captured, "blocks.1")["spread"] == pytest.approx(spread, rel=1e-5)
 
@@ -79,8 +76,8 @@ def test_a_cell_run_over_time_is_pooled():
     model, x = nn.RNN(nn.SimpleCell(4)), X.reshape(2, 3, 4)
     variables = jax.jit(model.init)(jax.random.key(0), x)
     y, captured = jax.jit(capture(model.apply, include=lambda n: n == "cell"))(variables, x)
-    assert_describes(rows(captured, "activation")["cell"], np.float64(y))
-    assert list(rows(captured, "activation")) == ["cell", "cell:1"]
+    assert_describes(captured.summary("activation")["cell"], np.float64(y))
+    assert list(captured.summary("activation")) == ["cell", "cell:1"]
 
 
 def test_a_stack_that_python_loops_over_is_numbered():
@@ -115,7 +112,7 @@ def test_when_and_branches_leave_empty_rows():
         def run(model):
             return jax.lax.cond(branch, lambda: model.head(X), lambda: X[:, :2])
 
-        return rows(capture(run, when=when, histograms=False)(model)[1], "activation")["head"].size
+        return capture(run, when=when, histograms=False)(model)[1].summary()["head"].size
 
     assert [step(True, True), step(False, True), step(True, False)] == [12, 0, 0]
     assert capture(model, when=False)(X)[1] == ()
@@ -144,3 +141,29 @@ def test_a_function_that_was_compiled_before_is_still_captured():
     for _ in range(2):
         _, captured = jax.eval_shape(capture(compiled), weights, X)
         assert captured[-1].names == ("stem.fc", "stem", "head", "(model)")
+
+
+def test_the_monitor_takes_a_capture_in_three_ways(tmp_path):
+    weights, forward = build("linen")
+    tx = gvo.observe(optax.sgd(0.1), every=100, histograms=False, include="*.head.bias")
+
+    @jax.jit
+    def step(state, when):
+        gradient = jax.grad(lambda w: forward(w, X).sum())
+        grads, captured = capture(gradient, when=when, include="head", histograms=False)(weights)
+        return tx.update(grads, state)[1], captured
+
+    state = tx.init(weights)
+    with gv.Monitor(tmp_path, diagnose=False) as monitor:
+        for i in range(4):
+            state, captured = step(state, i < 3)
+            monitor.write(gvo.snapshot(state, captured if i == 0 else None))
+            if i == 1:
+                monitor.record(i, activations=captured)
+            elif i > 1:
+                monitor.write(captured)
+            monitor.log({"loss": float(i)})
+    run = monitor.run
+    assert list(run.steps("activation")) == [0, 1, 2]
+    np.testing.assert_array_equal(run.series("loss"), [range(4)] * 2)
+    np.testing.assert_array_equal(run.series("activation_grad/head/mean")[1], [1, 1, 1])

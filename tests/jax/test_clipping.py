@@ -117,3 +117,9 @@ def test_bad_limits_are_refused():
     with pytest.raises(gv.NonFiniteError):
         tx = gvo.clip(1.0, on_nonfinite="raise")
         tx.update(jnp.array([np.nan]), tx.init(None))
+
+
+def test_clipping_ahead_of_observe_is_warned_of():
+    tx = optax.chain(gvo.clip(1.0), gvo.observe(optax.sgd(0.1)))
+    with pytest.warns(gv.VitalsWarning, match="runs before observe"):
+        gvo.snapshot(tx.init(jnp.ones(2)))

@@ -1,0 +1,52 @@
+"""The result of `capture`."""
+
+from collections.abc import Sequence
+
+import jax
+import numpy as np
+
+from gradvitals.adapters.jax import backend  # noqa: F401 (it makes Measurement a pytree)
+from gradvitals.core.backend import Array
+from gradvitals.core.errors import suggestion
+from gradvitals.core.measurement import Measurement
+from gradvitals.core.moments import SIZE
+from gradvitals.core.stats import Summary
+from gradvitals.tracking.records import Snapshot, build_snapshot
+
+
+class Captured(tuple[Measurement, ...]):
+    """One `Measurement` for each kind, still on the device. It is a pytree."""
+
+    def summary(self, kind: str = "activation") -> Summary:
+        """The statistics of one kind. A module that was called twice has two rows."""
+        for part in self:
+            if part.kind == kind:
+                return Summary(part.names, part.stats)
+        raise KeyError(f"no {kind!r} was captured. {suggestion(kind, (p.kind for p in self))}")
+
+    def at(self, step: int) -> Snapshot:
+        """Wait for the device, and give the host's record of them, without what did not run."""
+        parts = [_what_ran(part) for part in jax.tree.map(_on_host, self)]
+        return build_snapshot(step, parts, {})
+
+    def resolve(self, after: int | None = None, earlier: object = None) -> Sequence[Snapshot]:
+        """For `Monitor.write`, which puts them on the step that it wrote last."""
+        return [self.at(after or 0)]
+
+
+def _on_host(x: Array) -> Array:
+    with jax.transfer_guard("allow"):
+        values = np.asarray(x, np.float64)
+    # Of a stack of captures, as scan and pmap return, the last is the latest.
+    return values[(-1,) * (values.ndim - 2)]
+
+
+def _what_ran(part: Measurement) -> Measurement:
+    rows = np.flatnonzero(part.stats[:, SIZE].any(axis=1))
+    kept = {field: values[rows] for field, values in part.arrays().items()}
+    return Measurement(**(vars(part) | kept | {"names": tuple(part.names[row] for row in rows)}))
+
+
+jax.tree_util.register_pytree_node(
+    Captured, lambda parts: (tuple(parts), None), lambda _, parts: Captured(parts)
+)
