@@ -197,7 +197,7 @@ def _arrays(tree: Any) -> dict[str, Array]:
 
 
 def _on_mesh_of(arrays: list[Array], state: ObserveState) -> ObserveState:
-    """On an explicit mesh, arrays that meet must all have it in their type. A new state does not."""
+    """On an explicit mesh, arrays that meet must have it in their type. A new state does not."""
     mesh = explicit_mesh(arrays)
     if mesh is None or explicit_mesh([state.log]) is not None:
         return state
