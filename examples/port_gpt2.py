@@ -17,8 +17,9 @@ import gradvitals as gv
 
 TEXT = "A port can run, train and write fluent text, and still be wrong in one small place."
 
-# Each mistake is planted in the second block. This is where it has to be found.
+# Where each mistake has to be found. All but the first are planted in the second block alone.
 MISTAKES = {
+    "default epsilon throughout": "transformer.h.0.ln_1",
     "wrong GELU": "transformer.h.1.mlp.c_proj",
     "wrong epsilon": "transformer.h.1.ln_1",
     "transposed kernel": "transformer.h.1.attn.c_proj",
@@ -35,6 +36,7 @@ class Config:
     width: int
     heads: int
     depth: int
+    epsilon: float = 1e-5
     mistakes: tuple[str, ...] = ()
 
 
@@ -70,10 +72,11 @@ class Block(nn.Module):
 
     @nn.compact
     def __call__(self, x):
-        epsilon = 1e-6 if "wrong epsilon" in self.config.mistakes else 1e-5
-        x = x + Attention(self.config, name="attn")(nn.LayerNorm(epsilon, name="ln_1")(x))
-        change = MLP(self.config, name="mlp")(nn.LayerNorm(1e-5, name="ln_2")(x))
-        if "stopped gradient" in self.config.mistakes:
+        config = self.config
+        epsilon = 1e-6 if "wrong epsilon" in config.mistakes else config.epsilon
+        x = x + Attention(config, name="attn")(nn.LayerNorm(epsilon, name="ln_1")(x))
+        change = MLP(config, name="mlp")(nn.LayerNorm(config.epsilon, name="ln_2")(x))
+        if "stopped gradient" in config.mistakes:
             change = jax.lax.stop_gradient(change)
         return x + change
 
@@ -89,7 +92,7 @@ class GPT2(nn.Module):
         x = tokens(ids) + positions(jnp.arange(ids.shape[1]))
         for i in range(config.depth):
             x = Block(config if i == 1 else sound, name=f"h_{i}")(x)
-        return tokens.attend(nn.LayerNorm(1e-5, name="ln_f")(x))
+        return tokens.attend(nn.LayerNorm(config.epsilon, name="ln_f")(x))
 
 
 class Port:
@@ -107,7 +110,8 @@ class Port:
         ids = torch.from_numpy(self.ids)
 
         def loss(output):
-            return torch.nn.functional.cross_entropy(output.logits[:, :-1].mT, ids[:, 1:])
+            logits = output.logits[:, :-1].flatten(0, 1)
+            return torch.nn.functional.cross_entropy(logits, ids[:, 1:].flatten())
 
         return gv.trace(self.model, ids, use_cache=False, loss=loss)
 
@@ -120,7 +124,8 @@ class Port:
         if "transposed kernel" in mistakes:
             layer = variables["params"]["h_1"]["attn"]["c_proj"]
             layer["kernel"] = layer["kernel"].T
-        module = GPT2(dataclasses.replace(self.config, mistakes=mistakes))
+        epsilon = 1e-6 if "default epsilon throughout" in mistakes else self.config.epsilon
+        module = GPT2(dataclasses.replace(self.config, epsilon=epsilon, mistakes=mistakes))
         return gv.trace(module, self.ids, variables=variables, loss=loss, calibrate=False)
 
 

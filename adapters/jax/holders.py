@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Iterator, Mapping
+from functools import partial
 from typing import Any
 
 import jax
@@ -63,7 +64,7 @@ class Holder:
         return {name: like(value, self.arrays[name]) for name, value in values.items()}
 
     def weights(self) -> Weights:
-        entries = {n: Entry(x.shape, lambda x=x: np.asarray(x)) for n, x in self.arrays.items()}  # type: ignore[misc]
+        entries = {n: Entry(x.shape, partial(np.asarray, x)) for n, x in self.arrays.items()}
         layers = {name: layer_of(module) for name, module in self.modules.items()}
         return by_name(Checkpoint(entries), {n: e.shape for n, e in entries.items()}, layers)
 

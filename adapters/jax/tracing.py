@@ -112,15 +112,13 @@ class JaxSubject:
     ) -> None:
         as_function(model, variables)
         self.model, self.loss, self.library = model, loss, library_of(model)
-        self.bound = self.library == "linen" and model.scope is not None
-        if self.bound:
-            self.model, variables = model.unbind()
         if self.library == "linen":
-            if not isinstance(variables, Mapping) or not all(
-                isinstance(collection, Mapping) for collection in variables.values()
-            ):
-                raise TypeError("variables has to be all that init returned: {'params': ...}")
+            if model.scope is not None:
+                self.model, variables = model.unbind()
             self.holder = Holder(variables)
+            weights = (n.endswith(("kernel", "scale", "embedding")) for n in self.holder.arrays)
+            if not isinstance(variables, Mapping) or ("params" not in variables and any(weights)):
+                raise TypeError("variables has to be all that init returned: {'params': ...}")
             self.collections = [name for name in variables if name != "params"]
         else:
             state = next(filter(is_state, [*args, *kwargs.values()]), None)
@@ -129,7 +127,6 @@ class JaxSubject:
         # Copies, since the arrays may be donated and an Equinox state is used up by a call.
         self.parameters = {name: np.array(x) for name, x in self.holder.arrays.items()}
         self.inputs = jax.tree.map(lambda x: x.copy() if _is_array(x) else x, (list(args), kwargs))
-        self.output_dtypes: dict[str, Any] = {}
 
     def run(self, recorder: Recorder, *, dtype: str | None = None, reseed: bool = False) -> Trace:
         if self.batched is None:
@@ -225,10 +222,9 @@ class JaxSubject:
         names = (vars(module).get("axis_name") for module in self.holder.modules.values())
         return jax.vmap(one, axis_name=next(filter(None, names), None))(mapped)
 
-    def _loss(self, output: Any, loss: Callable[[Any], Any]) -> Array:
-        # The loss holds targets of its own, which stay in the first run's dtype.
-        dtypes = self.output_dtypes
-        value = loss(_mapped(lambda key, x: x.astype(dtypes.setdefault(key, x.dtype)), output))
+    @staticmethod
+    def _loss(output: Any, loss: Callable[[Any], Any]) -> Array:
+        value = loss(output)
         if not _is_float(value) or value.size != 1:
             found = f"shape {value.shape}" if _is_array(value) else type(value).__name__
             raise ValueError(f"loss returned {found}: return a float scalar, such as a mean")

@@ -1,6 +1,7 @@
 """What a torch module's type says about its layouts, and its weights under portable names."""
 
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 import torch
@@ -43,7 +44,11 @@ def channel_axis(module: nn.Module, ndim: int) -> int | None:
         axis = -1 - int(cls.__name__[-2]) if cls.__name__[-2].isdigit() else None
     elif isinstance(module, batchnorm._NormBase | nn.GroupNorm | nn.Upsample):
         axis = 1 - ndim
-    elif isinstance(module, nn.Linear | nn.Embedding) or _is_conv1d_of_transformers(module) or (cls in (nn.LayerNorm, nn.RMSNorm) and len(module.normalized_shape) == 1):
+    elif (
+        isinstance(module, nn.Linear | nn.Embedding)
+        or _is_conv1d_of_transformers(module)
+        or (cls in (nn.LayerNorm, nn.RMSNorm) and len(module.normalized_shape) == 1)
+    ):
         axis = -1
     return axis if axis and -ndim <= axis < 0 else None
 
@@ -79,7 +84,7 @@ def unfused(arrays: Mapping[str, Any], model: nn.Module) -> dict[str, Any]:
     return found
 
 
-def weights_of(model: nn.Module, *, unfuse: bool = True) -> Weights:
+def weights_of(model: nn.Module) -> Weights:
     """A model's arrays, each copied to the host when it is read."""
     tensors, layers = stored(model), {}
     first = {id(x): name for name, x in reversed(tensors.items())}
@@ -89,8 +94,8 @@ def weights_of(model: nn.Module, *, unfuse: bool = True) -> Weights:
         if isinstance(module, nn.MultiheadAttention):
             parts = (f"{name}.{part}".removeprefix(".") for part in _PROJECTIONS)
             layers |= dict.fromkeys(parts, Layer("Linear", axes="oi"))
-    tensors = unfused(tensors, model) if unfuse else tensors
-    entries = {n: Entry(tuple(x.shape), lambda x=x: to_numpy(x)) for n, x in tensors.items()}  # type: ignore[misc]
+    tensors = unfused(tensors, model)
+    entries = {n: Entry(tuple(x.shape), partial(to_numpy, x)) for n, x in tensors.items()}
     specs = {n: spec_of(n, entry.shape, tied=n in tied) for n, entry in entries.items()}
     return Weights(Checkpoint(entries), specs, layers)
 

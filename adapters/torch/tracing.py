@@ -5,119 +5,35 @@ import copy
 import dataclasses
 import functools
 import sys
-from collections.abc import Callable, Iterator, Mapping, MutableMapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from gradvitals.adapters.torch import layers
 from gradvitals.adapters.torch.checkpoints import from_numpy, to_numpy
 from gradvitals.adapters.torch.naming import named_modules, unwrap
+from gradvitals.adapters.torch.probes import Hooks, mapped
 from gradvitals.core.backend import Array
-from gradvitals.tracking.comparison.recorder import Probe, Recorder
-from gradvitals.tracking.comparison.trace import Call, Side, Trace
-
-Visit = Callable[[str, Tensor], Tensor]
+from gradvitals.tracking.comparison.recorder import Recorder
+from gradvitals.tracking.comparison.trace import Trace
 
 
-def _mapped(visit: Visit, node: Any, key: str = "") -> Any:
-    """`node` with its tensors replaced. A container in which none changed is the same object."""
-    if isinstance(node, Tensor):
-        return visit(key or "0", node)
-    fields = dataclasses.is_dataclass(node) and not isinstance(node, type | Mapping)
-    old: dict[Any, Any]
-    if fields:
-        old = {f.name: getattr(node, f.name) for f in dataclasses.fields(node)}
-    elif isinstance(node, MutableMapping):
-        old = dict(node.items())
-    elif isinstance(node, list | tuple):
-        old = dict(zip(getattr(node, "_fields", range(len(node))), node, strict=True))
-    else:
-        return node
-    new = {k: _mapped(visit, x, f"{key}.{k}" if key else str(k)) for k, x in old.items()}
-    changed = {k: x for k, x in new.items() if x is not old[k]}
-    if not changed:
-        return node
-    if isinstance(node, list | tuple):
-        return getattr(node, "_make", type(node))(list(new.values()))
-    rebuilt: Any = copy.copy(node)
-    for k, x in changed.items():
-        if fields:
-            object.__setattr__(rebuilt, k, x)
-        else:
-            rebuilt[k] = x
-    return rebuilt
+class _Precision(TorchFunctionMode):
+    """Every operation in one dtype, whatever a loss has closed over or `.float()` asks for."""
 
+    def __init__(self, dtype: torch.dtype) -> None:
+        super().__init__()
+        self.dtype = dtype
 
-class _Tap(torch.autograd.Function):
-    """A copy that reports its value and gradient. A hook on a view is lost to in-place writes."""
+    def _cast(self, key: str, x: Tensor) -> Tensor:
+        return x.to(self.dtype) if x.is_floating_point() else x
 
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, probe: Probe) -> Tensor:
-        ctx.probe = probe
-        new = probe.value(to_numpy(x))
-        return x.clone() if new is None else from_numpy(new, x)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        new = ctx.probe.gradient(to_numpy(grad))
-        return grad if new is None else from_numpy(new, grad), None
-
-
-class _Hooks:
-    def __init__(self, recorder: Recorder, dtype: torch.dtype | None) -> None:
-        self.recorder, self.dtype = recorder, dtype
-        self._open: list[tuple[Call, list[tuple[Tensor, Tensor, int]]]] = []
-
-    def _visitor(self, call: Call, side: Side, module: nn.Module) -> Callable[..., Tensor]:
-        seen: dict[int, tuple[Tensor, Tensor]] = {}
-
-        def visit(key: str, x: Tensor, replace: bool = True) -> Tensor:
-            # Attention is often given one tensor three times, and checks that it is one.
-            if id(x) not in seen:
-                probe = Probe(self.recorder, call, side, key, layers.channel_axis(module, x.ndim))
-                seen[id(x)] = x, self._tapped(x, probe, replace)
-            return seen[id(x)][1] if replace else x
-
-        return visit
-
-    def _tapped(self, x: Tensor, probe: Probe, replace: bool) -> Tensor:
-        if self.dtype is not None and x.is_floating_point():
-            x = x.to(self.dtype)
-        replace = replace and x.layout is torch.strided and not x.is_nested
-        if replace and x.requires_grad and torch.is_grad_enabled():
-            probe.differentiable = True
-            tapped: Tensor = _Tap.apply(x, probe)
-            return tapped
-        new = probe.value(to_numpy(x))
-        return from_numpy(new, x) if replace and new is not None else x
-
-    def before(self, name: str, module: nn.Module, args: Any, kwargs: Any) -> tuple[Any, Any]:
-        call, copies = self.recorder.enter(name), []
-        self._open.append((call, copies))
-        visit = self._visitor(call, "input", module)
-
-        def argument(key: Any, node: Any) -> Any:
-            # The module may add to a list or dict that its caller keeps, so those stay themselves.
-            replace = isinstance(node, Tensor | tuple)
-            new = _mapped(functools.partial(visit, replace=replace), node, str(key))
-            if isinstance(node, Tensor) and new is not node:
-                copies.append((node, new, new._version))
-            return new
-
-        args = tuple(argument(i, node) for i, node in enumerate(args))
-        return args, {key: argument(key, node) for key, node in kwargs.items()}
-
-    def after(self, module: nn.Module, args: Any, output: Any) -> Any:
-        call, copies = self._open.pop()
-        new = _mapped(self._visitor(call, "output", module), output)
-        self.recorder.leave(call)
-        for original, given, version in copies:
-            # The caller of an in-place module may go on with the tensor that it passed.
-            if given._version != version and not (original.is_leaf and original.requires_grad):
-                original.copy_(new if output is given else given)
-        return new
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        args, kwargs = mapped(self._cast, (args, kwargs or {}))
+        return mapped(self._cast, func(*args, **kwargs))
 
 
 def _copied(node: Any, convert: Callable[[Tensor], Tensor]) -> Any:
@@ -125,13 +41,13 @@ def _copied(node: Any, convert: Callable[[Tensor], Tensor]) -> Any:
     if hasattr(node, "__dict__") and not callable(node) and not isinstance(node, Tensor | Mapping):
         with contextlib.suppress(RuntimeError, TypeError):
             node = copy.deepcopy(node)
-    return _mapped(lambda _, x: convert(x), node)
+    return mapped(lambda _, x: convert(x), node)
 
 
 def _state(attributes: dict[str, Any], convert: Callable[[Tensor], Tensor]) -> dict[str, Any]:
     """A module's attributes, with tensors converted and its containers its own."""
     return {
-        key: _mapped(
+        key: mapped(
             lambda _, x: convert(x), copy.copy(x) if isinstance(x, dict | list | set) else x
         )
         for key, x in attributes.items()
@@ -176,7 +92,6 @@ class TorchSubject:
             {x.device for x in layers.stored(model).values() if not x.is_cpu}, key=str
         )
         self.random = self._random_state()
-        self.output_dtypes: dict[str, torch.dtype] = {}
 
     def _random_state(self) -> list[Tensor]:
         others = (torch.get_device_module(d).get_rng_state(d) for d in self.devices)
@@ -219,25 +134,22 @@ class TorchSubject:
             kwargs = {key: _copied(node, convert) for key, node in self.kwargs.items()}
             if self.loss and args and isinstance(args[0], Tensor) and args[0].is_floating_point():
                 args[0].requires_grad_()
-            hooks = _Hooks(recorder, other)
+            hooks = Hooks(recorder)
             with contextlib.ExitStack() as stack:
                 for name, module in named_modules(self.model).items():
                     before = functools.partial(hooks.before, name)
                     stack.enter_context(module.register_forward_pre_hook(before, with_kwargs=True))
                     stack.enter_context(module.register_forward_hook(hooks.after))
+                stack.enter_context(_Precision(other) if other else contextlib.nullcontext())
                 output = self.model(*args, **kwargs)
-            loss, gradients = (None, {}) if reseed else self._backward(output)
+                value = self.loss(output) if self.loss and not reseed else None
+            loss, gradients = self._backward(value) if self.loss and not reseed else (None, {})
         weights = vars(self.weights)
         return Trace(
             **weights, framework="torch", calls=recorder.calls, loss=loss, gradients=gradients
         )
 
-    def _backward(self, output: Any) -> tuple[float | None, dict[str, Array]]:
-        if self.loss is None:
-            return None, {}
-        # The loss holds targets of its own, which stay in the first run's dtype.
-        output = _mapped(lambda key, x: x.to(self.output_dtypes.setdefault(key, x.dtype)), output)
-        loss = self.loss(output)
+    def _backward(self, loss: Any) -> tuple[float, dict[str, Array]]:
         if not isinstance(loss, Tensor) or loss.numel() != 1:
             found = f"shape {tuple(loss.shape)}" if hasattr(loss, "shape") else type(loss).__name__
             raise ValueError(f"loss returned {found}: return a scalar tensor, such as a mean")

@@ -5,6 +5,7 @@ import math
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass, field
+from functools import partial
 from typing import TypeVar
 
 from gradvitals.core.errors import listed
@@ -80,6 +81,9 @@ class _Side:
         loose = "" if spec.leaf else key_of(layer.rpartition(".")[2]).stem
         return sum(n > 1 for n in spec.shape) > 1, math.prod(spec.shape), loose
 
+    def family(self, layer: str) -> tuple[str, bool]:
+        return self.keys[layer].stem, self.main(layer)[0]
+
     def type(self, layer: str) -> str:
         return self.weights.layers[layer].type if layer in self.weights.layers else ""
 
@@ -137,14 +141,12 @@ class _Aligner:
     def _weighted_by_name(self) -> None:
         """Layers that differ only in their numbers are a family, and pair up within it."""
         a, b = self.a, self.b
+        spelled = grouped(b.left(b.weighted), b.keys.__getitem__)
         for name in a.left(a.weighted):
-            # Nothing else could tell apart two spellings that one model uses side by side.
-            if a.weighted == b.weighted and a.keys[name] == b.keys.get(name):
+            # Nothing else tells apart two spellings that one model uses side by side.
+            if len(alike := spelled.get(a.keys[name], [])) > 1 and name in alike:
                 self._pair(name, name)
-        ours, theirs = (
-            grouped(s.left(s.weighted), lambda name, s=s: (s.keys[name].stem, s.main(name)[0]))  # type: ignore[misc]
-            for s in (a, b)
-        )
+        ours, theirs = (grouped(side.left(side.weighted), side.family) for side in (a, b))
         for family, members in ours.items():
             one = {a.keys[name].indices: name for name in members}
             other = {b.keys[name].indices: name for name in theirs.get(family, [])}
@@ -174,10 +176,16 @@ class _Aligner:
                 self._pair(one, other)
                 self.found.by_order += [one] if a.keys[one] != b.keys[other] else []
 
-        alike = grouped(left(b), b.main)
-        for main, members in grouped(left(a), a.main).items():
-            if len(members) == len(alike.get(main, [])):
-                pair(members, alike[main])
+        def word(side: _Side, layer: str) -> Hashable:
+            last = key_of(layer.rpartition(".")[2])
+            return side if last.indices else (last, side.main(layer))
+
+        # A word such as `query` still tells, when the modules round it have other names.
+        for quality in (word, _Side.main):
+            alike = grouped(left(b), partial(quality, b))
+            for value, members in grouped(left(a), partial(quality, a)).items():
+                if len(members) == len(alike.get(value, [])):
+                    pair(members, alike[value])
         ours, theirs = left(a), left(b)
         runs = difflib.SequenceMatcher(
             None, list(map(a.main, ours)), list(map(b.main, theirs)), autojunk=False

@@ -12,6 +12,7 @@ from gradvitals.tracking.comparison.judging import Judge, blank, clash
 from gradvitals.tracking.comparison.layouts import between_parameters
 from gradvitals.tracking.comparison.result import Check, Comparison
 from gradvitals.tracking.comparison.spelling import Names
+from gradvitals.tracking.comparison.stacks import restacked, split_to_suit
 from gradvitals.tracking.comparison.trace import MODEL
 from gradvitals.tracking.comparison.weights import Weights
 
@@ -49,6 +50,8 @@ def _aligned(reference: Weights, candidate: Weights, names: Names) -> Alignment:
 def compare_weights(
     reference: Weights, candidate: Weights, names: Names, judge: Judge, progress: Progress | None
 ) -> Comparison:
+    reference, _ = split_to_suit(reference, candidate)
+    candidate, _ = split_to_suit(candidate, reference)
     alignment, checks = _aligned(reference, candidate, names), []
     for check in parameter_checks(reference, candidate, alignment, judge, explained=1):
         checks.append(check)
@@ -66,6 +69,9 @@ def compare_weights(
 
 def transfer(source: Weights, target: Weights, names: Names, strict: bool) -> dict[str, Array]:
     """The source's arrays under the target's names and in its layouts."""
+    whole = target
+    source, _ = split_to_suit(source, target)
+    target, origins = split_to_suit(target, source)
     alignment = _aligned(source, target, names)
     missing = unmatched(target, alignment.parameters.values(), alignment)
     if strict and missing:
@@ -85,4 +91,4 @@ def transfer(source: Weights, target: Weights, names: Names, strict: bool) -> di
                 f"size, or pass names={{{name!r}: None}} to leave it out"
             )
         values[other] = bridge.to_candidate(source.parameters[name])
-    return values
+    return restacked(values, origins, whole)

@@ -3,6 +3,8 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
+import numpy as np
+
 from gradvitals.core.backend import HOST, Array
 from gradvitals.core.difference import precision
 from gradvitals.core.errors import listed
@@ -106,6 +108,24 @@ class Checker:
                 row.check = replace(check, shapes=row.check.shapes, dtypes=row.check.dtypes)
                 self.reordered.add(row.check.layer)
 
+    def with_epsilons(self, rows: list[Row]) -> Iterator[Check]:
+        """The rows' checks, and a failure for each wrong epsilon that this input does not show."""
+        seen = {row.check.layer for row in rows if not row.check.ok}
+        for row in rows:
+            check, pair = row.check, row.pair
+            yield check
+            if check.part == "input" or check.layer in seen or self.judge.explicit:
+                continue
+            seen.add(check.layer)
+            a = hints.stated_epsilon(self.reference, pair.reference.name)
+            b = hints.stated_epsilon(self.candidate, pair.candidate.name)
+            if a is not None and b is not None:
+                check = blank(check.layer, check.candidate, "forward", "epsilon", "")
+                check = self.judge.stored(check, np.array(a, np.float32), np.array(b, np.float32))
+                if not check.ok:
+                    hint = f"{hints.two_epsilons(a, b)}, though on this input the outputs agree"
+                    yield replace(check, hints=(hint,))
+
     def parameters(self) -> Iterator[Check]:
         sides = self.reference, self.candidate
         for check in parameter_checks(*sides, self.alignment, self.judge, _EXPLAINED):
@@ -125,7 +145,9 @@ class Checker:
             if link is not None:
                 share = max(share, kink_share(*self.values(link), a))
             if not check.ok and explain:
-                check = replace(check, hints=tuple(filter(None, [hints.relation(check, a, b)])))
+                own = self.theirs[link.candidate].grad_noise if link else Noise()
+                hint = hints.relation(check, a, b) or hints.imprecision(a, b, own)
+                check = replace(check, hints=(hint,) if hint else ())
                 explain = explain_all
             yield check
 
@@ -177,13 +199,12 @@ class Checker:
         if last is not None and last.check.ok:
             found.append(hints.activation(check, self.values(last.link), after))
         if not any(found):
-            found.append(hints.relation(check, *after))
+            noise = self.theirs[row.link.candidate].noise
+            found.append(hints.relation(check, *after) or hints.imprecision(*after, noise))
         if any(r.time == 0 and not r.check.ok for r in rows):
             found.append("the two models were given different inputs")
         if last is not None and not any(found) and check.part == "input":
             between = [c.name for c in self.reference.calls if last.time < c.end < row.time]
-            also = f", where the reference runs {listed(between)}" if between else ""
-            found.append(
-                f"the last array to be compared was the {last.check.what} of {last.check.layer!r}{also}"
-            )
+            also = f"; the reference then runs {listed(between)}" if between else ""
+            found.append(f"all agreed up to the {last.check.what} of {last.check.layer!r}{also}")
         return replace(check, hints=tuple(filter(None, found)))

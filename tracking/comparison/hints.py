@@ -7,13 +7,13 @@ import numpy as np
 from gradvitals.core import hints
 from gradvitals.core.backend import HOST, Array
 from gradvitals.core.difference import precision
-from gradvitals.core.rounding import MARGIN
+from gradvitals.core.rounding import MARGIN, Noise, rms
 from gradvitals.tracking.comparison.result import Check
 from gradvitals.tracking.comparison.trace import Call, Trace
 
 
 def _tolerance(check: Check, *arrays: Array) -> float:
-    """An explanation has to leave no more than rounding, and far less than the error it explains."""
+    """An explanation may leave only rounding, and far less than the error that it explains."""
     rounding = max(check.tolerance, *(MARGIN * precision(x, HOST)[0] for x in arrays))
     return min(rounding, 0.1, math.inf if math.isnan(check.rel_l2) else check.rel_l2 / 10)
 
@@ -74,6 +74,13 @@ def activation(check: Check, before: tuple[Array, Array], after: tuple[Array, Ar
     return None
 
 
+def imprecision(a: Array, b: Array, noise: Noise) -> str | None:
+    """Whether the candidate is no further from the reference than from its own float64 result."""
+    if a.shape == b.shape and 0 < rms(a, b) <= 2 * noise.rerun:
+        return "the candidate's own rounding noise is this large: it is less precise, not different"
+    return None
+
+
 def stated_epsilon(trace: Trace, name: str) -> float | None:
     return trace.layers[name].epsilon if name in trace.layers else None
 
@@ -87,6 +94,10 @@ def epsilon(check: Check, *sides: tuple[Trace, Call]) -> str | None:
     ours, theirs = found
     if ours is None or theirs is None or math.isclose(ours, theirs, rel_tol=0.2):
         return None
+    return two_epsilons(ours, theirs)
+
+
+def two_epsilons(ours: float, theirs: float) -> str:
     return f"a different epsilon: {ours:.2g} in the reference and {theirs:.2g} in the candidate"
 
 

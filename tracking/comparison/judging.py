@@ -88,11 +88,9 @@ class Judge:
         eps, normal = max(precision(x, HOST) for x in (a, b))
         if not eps:
             return replace(check, ok=bool(np.array_equal(a, b)))
-        if eps <= EPS32:
-            tolerance = MARGIN * eps
-        else:
-            # A cast moves every value by up to half an ulp. Without one, few should move at all.
-            tolerance = eps / 2 if a.dtype != b.dtype else eps / 4
+        # A cast moves every value by up to half an ulp. Without one, few should move at all.
+        narrow = eps / 2 if a.dtype != b.dtype else eps / 4
+        tolerance = MARGIN * eps if eps <= EPS32 else narrow
         close = not check.max_abs
         if not close:
             scale = rms(a)

@@ -21,7 +21,7 @@ class Check:
     candidate: str
     phase: Phase
     part: str
-    """The "input", "output" or "parameter", or in the backward phase the gradient of that."""
+    """The "input", "output", "parameter" or "epsilon". In the backward phase, its gradient."""
     array: str
     """A parameter's name, a run's key, or the place among a call's arguments or results."""
     ok: bool
@@ -80,7 +80,7 @@ class Comparison:
     checks: tuple[Check, ...]
     """Forward in execution order, then parameters, then backward in its order. Runs go by step."""
     matched: dict[str, str] = field(default_factory=dict)
-    """The candidate's name for each layer and parameter. It can be passed on as `names=`."""
+    """The candidate's name for each parameter and its layer. It can be passed on as `names=`."""
     unmatched_reference: tuple[str, ...] = ()
     unmatched_candidate: tuple[str, ...] = ()
     notes: tuple[str, ...] = ()

@@ -38,7 +38,7 @@ def _named(run: Run) -> Weights:
 def _first_or_worst(
     check: Check, steps: Array, a: Array, b: Array, scale: Array, allowed: Array
 ) -> tuple[Check, int]:
-    """Of matrices `(figures, steps)`: the first step that fails or else the worst, and its figure."""
+    """Of matrices `(figures, steps)`: the first step to fail or else the worst, and its figure."""
     both = np.isfinite(a) & np.isfinite(b)
     apart = ~(both | (a == b) | (np.isnan(a) & np.isnan(b)))
     error = np.where(both, np.abs(a - b), 0.0)

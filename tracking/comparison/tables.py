@@ -33,7 +33,7 @@ def cells(check: Check) -> list[str]:
 
 
 def shown(comparison: Comparison, rows: int | None) -> list[Check]:
-    """The causes with the rows that lead up to them, or else the outputs nearest their tolerance."""
+    """The causes with the rows round them, or else the outputs nearest their tolerance."""
     checks = comparison.checks
     if rows is None or len(checks) <= rows:
         return list(checks)

@@ -7,10 +7,9 @@ from dataclasses import replace
 from gradvitals.core.backend import HOST
 from gradvitals.core.difference import precision
 from gradvitals.core.errors import listed
-from gradvitals.tracking.comparison.alignment import align, nothing_matched, unmatched
+from gradvitals.tracking.comparison.alignment import align, ancestors, nothing_matched, unmatched
 from gradvitals.tracking.comparison.arrays import Progress
 from gradvitals.tracking.comparison.checker import Checker, Row
-from gradvitals.tracking.comparison.hints import stated_epsilon
 from gradvitals.tracking.comparison.judging import Judge
 from gradvitals.tracking.comparison.pairing import pair_calls
 from gradvitals.tracking.comparison.result import Check, Comparison
@@ -30,13 +29,12 @@ def compare_traces(
 ) -> Comparison:
     alignment = align(reference, candidate, names)
     pairs = pair_calls(reference, candidate, alignment)
-    # The models themselves always pair up, which says nothing unless their outputs do too.
-    if not alignment.parameters and not any(
-        link.bridge and link.reference.side == "output" for pair in pairs for link in pair.links
-    ):
-        raise nothing_matched(*(filter(None, t.names) for t in (reference, candidate)))
     checker = Checker(reference, candidate, alignment, judge)
     rows = checker.forward(pairs)
+    # The models themselves always pair up, which says nothing unless their outputs do too.
+    outputs = (row for row in rows if row.check.part == "output")
+    if not alignment.parameters and all(math.isnan(row.check.rel_l2) for row in outputs):
+        raise nothing_matched(*([n or MODEL for n in t.names] for t in (reference, candidate)))
     if isolate:
         checker = _isolated(checker, rows)
         rows = checker.forward([pair for pair in pairs if not pair.guessed])
@@ -56,7 +54,7 @@ def compare_traces(
     wrong = [row for row in rows if not row.check.ok]
     for row in wrong if isolate else wrong[:1]:
         row.check = checker.explained(row, rows, parameters)
-    checks = [row.check for row in rows] + parameters
+    checks = [*checker.with_epsilons(rows), *parameters]
     notes = [*alignment.notes, *_notes(checker, rows)]
     if (reference.loss is None) != (candidate.loss is None):
         notes.append("only one trace has gradients: pass loss= to both to compare them")
@@ -80,7 +78,8 @@ def compare_traces(
             strict=True,
         )
     ]
-    matched = firm | alignment.parameters
+    owners = {n for name in alignment.parameters for n in ancestors(reference.specs[name].layer)}
+    matched = {a: b for a, b in firm.items() if a in owners} | alignment.parameters
     return Comparison("traces", tuple(checks), matched, *lone, tuple(notes), isolate)
 
 
@@ -140,17 +139,6 @@ def _notes(checker: Checker, rows: list[Row]) -> Iterator[str]:
         yield "no inner layer matched, so only the models' own inputs and outputs were compared"
     if checker.reordered:
         yield f"the same inputs and weights come in another order in {listed(checker.reordered)}"
-    failing = {row.check.layer for row in rows if not row.check.ok}
-    quiet = [
-        name
-        for name, other in alignment.layers.items()
-        if name not in failing
-        and (ours := stated_epsilon(reference, name)) is not None
-        and (theirs := stated_epsilon(candidate, other)) is not None
-        and not math.isclose(ours, theirs, rel_tol=1e-3)
-    ]
-    if quiet:
-        yield f"epsilon differs in {listed(quiet)}, too little to show on this input"
     if reference.gradients and candidate.gradients:
         frozen = [
             name

@@ -1,0 +1,190 @@
+"""Tracing linen, nnx and Equinox models, against torch."""
+
+import equinox as eqx
+import flax.linen as linen
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import torch
+from flax import nnx
+from torch import nn
+
+import gradvitals as gv
+from tests.comparison.helpers import batch, mlp, square_mean
+
+KEY = jax.random.key(0)
+
+
+def linen_port(module, model, x):
+    shapes = jax.eval_shape(module.init, KEY, x)
+    return gv.copy_weights(model, jax.tree.map(lambda s: np.zeros(s.shape, s.dtype), shapes))
+
+
+class Perceptron(linen.Module):
+    @linen.compact
+    def __call__(self, x):
+        x = jnp.tanh(linen.LayerNorm(1e-5)(linen.Dense(8)(x)))
+        return linen.Dense(3)(jnp.tanh(linen.Dense(8)(x)))
+
+
+def equinox_mlp():
+    tanh, linear = eqx.nn.Lambda(jnp.tanh), eqx.nn.Linear(8, 8, key=KEY)
+    layers = [linear, eqx.nn.LayerNorm(8), tanh, linear, tanh, eqx.nn.Linear(8, 3, key=KEY)]
+    return gv.copy_weights(mlp(), eqx.nn.Sequential(layers))
+
+
+def test_a_jax_reference_is_calibrated_in_float64_and_holds_jaxs_own_gradients():
+    x = batch().numpy()
+    variables = linen_port(Perceptron(), mlp(), x)
+    trace = gv.trace(Perceptron(), x, variables=variables, loss=square_mean)
+    expected = jax.grad(lambda v: square_mean(Perceptron().apply(v, x)))(variables)["params"]
+    np.testing.assert_allclose(
+        trace.gradients["params.Dense_1.kernel"], expected["Dense_1"]["kernel"], atol=1e-7
+    )
+    exact = mlp().double()(batch().double()).detach().numpy()
+    output = trace[""].outputs["0"]
+    assert output.noise.rerun == pytest.approx(np.sqrt(np.mean((output.value - exact) ** 2)), 1e-3)
+    assert not jax.config.jax_enable_x64
+    gv.compare(trace, gv.trace(mlp(), batch(), loss=square_mean)).assert_close()
+
+
+@pytest.mark.parametrize("wrap", [lambda model: model, jax.vmap, eqx.filter_vmap])
+def test_an_equinox_model_for_one_example_meets_a_square_batch(wrap):
+    trace = gv.trace(wrap(equinox_mlp()), batch().numpy(), loss=square_mean, calibrate=False)
+    result = gv.compare(gv.trace(mlp(), batch(), loss=square_mean), trace)
+    result.assert_close()
+    assert not result.unmatched
+
+
+def test_one_example_meets_a_batch_of_one():
+    trace = gv.trace(equinox_mlp(), batch(8).numpy(), calibrate=False)
+    gv.compare(gv.trace(mlp(), batch(8)[None]), trace).assert_close()
+
+
+def test_isolation_reaches_inside_vmap():
+    wrong = eqx.tree_at(
+        lambda m: (m.layers[0].weight, m.layers[5].bias), equinox_mlp(), replace_fn=lambda x: -x
+    )
+    trace = gv.trace(wrong, batch().numpy(), batched=True, calibrate=False)
+    assert gv.compare(gv.trace(mlp(), batch()), trace, isolate=True).divergences == ["0", "5"]
+
+
+class Block(linen.Module):
+    @linen.compact
+    def __call__(self, x, _):
+        return x + jnp.tanh(linen.Dense(8, name="fc")(x)), None
+
+
+class TorchBlock(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.fc = nn.Linear(8, 8)
+
+    def forward(self, x):
+        return x + torch.tanh(self.fc(x))
+
+
+@pytest.mark.parametrize("block", [Block, linen.remat(Block)], ids=["plain", "remat"])
+def test_scanned_layers_are_compared_one_by_one(block):
+    class Stack(linen.Module):
+        @linen.compact
+        def __call__(self, x):
+            options = {"variable_axes": {"params": 0}, "split_rngs": {"params": True}, "length": 3}
+            return linen.scan(block, **options)(name="blocks")(x, None)[0]
+
+    model, x = nn.Sequential(*(TorchBlock() for _ in range(3))), batch().numpy()
+    reference, variables = gv.trace(model, batch(), loss=square_mean), linen_port(Stack(), model, x)
+    gv.compare(model, variables).assert_close()
+    options = {"variables": variables, "loss": square_mean, "calibrate": False}
+    result = gv.compare(reference, gv.trace(Stack(), x, **options))
+    result.assert_close()
+    assert result.matched["2.fc"] == "blocks.2.fc" and not result.unmatched
+    assert sum(check.phase == "backward" for check in result.checks) == 20
+    variables["params"]["blocks"]["fc"]["bias"][1] += 1
+    result = gv.compare(reference, gv.trace(Stack(), x, **options), isolate=True)
+    assert result.divergences == ["1.fc"]
+
+
+class TorchAttention(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.attention = nn.MultiheadAttention(8, 2, batch_first=True)
+        nn.init.normal_(self.attention.in_proj_bias)
+
+    def forward(self, x):
+        return self.attention(x, x, x)[0]
+
+
+def test_torchs_joint_attention_projection_meets_flaxs_three():
+    class Attention(linen.Module):
+        @linen.compact
+        def __call__(self, x):
+            return linen.MultiHeadDotProductAttention(2)(x)
+
+    model, x = TorchAttention(), batch(2, 8, 8)
+    variables = linen_port(Attention(), model, x.numpy())
+    trace = gv.trace(Attention(), x.numpy(), variables=variables, loss=square_mean, calibrate=False)
+    result = gv.compare(gv.trace(model, x, loss=square_mean), trace)
+    result.assert_close()
+    assert sum(check.part == "parameter" for check in result.checks) == 16
+    back = gv.copy_weights(variables, TorchAttention())
+    torch.testing.assert_close(back.state_dict(), model.state_dict(), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("library", ["linen", "nnx", "nnx transposed", "equinox"])
+def test_transposed_convolutions(library):
+    model, x, options = nn.ConvTranspose1d(4, 4, 4, stride=2), batch(4, 4, 4), {}
+    given = x.numpy() if library == "equinox" else x.mT.numpy()
+    if library == "linen":
+        port = linen.ConvTranspose(4, (4,), 2, "VALID")
+        options = {"variables": linen_port(port, model, given)}
+    elif library == "equinox":
+        port = gv.copy_weights(model, eqx.nn.ConvTranspose1d(4, 4, 4, 2, key=KEY))
+    else:
+        settings = {"padding": "VALID", "transpose_kernel": library != "nnx", "rngs": nnx.Rngs(0)}
+        port = gv.copy_weights(model, nnx.ConvTranspose(4, 4, (4,), 2, **settings))
+    trace = gv.trace(port, given, calibrate=False, **options)
+    gv.compare(gv.trace(model, x), trace).assert_close()
+
+
+def test_a_port_that_transposes_its_own_input_and_output():
+    class Port(linen.Module):
+        @linen.compact
+        def __call__(self, x):
+            return linen.Conv(4, (3,))(x.mT).mT
+
+    model, x = nn.Sequential(nn.Conv1d(4, 4, 3, padding=1)), batch(4, 4, 4)
+    variables = linen_port(Port(), model, x.numpy())
+    trace = gv.trace(Port(), x.numpy(), variables=variables, calibrate=False)
+    gv.compare(gv.trace(model, x), trace).assert_close()
+
+
+def test_dropout_warns_in_each_library_and_state_stays():
+    x, rngs = batch().numpy(), nnx.Rngs(0)
+    with pytest.warns(gv.VitalsWarning, match="not deterministic"):
+        gv.trace(linen.Dropout(0.5, deterministic=False), x, variables={}, rngs={"dropout": KEY})
+    with pytest.warns(gv.VitalsWarning, match="not deterministic"):
+        gv.trace(eqx.nn.Dropout(), x, key=jax.random.PRNGKey(0))
+    model = nnx.Sequential(nnx.BatchNorm(8, rngs=rngs), nnx.Dropout(0.5, rngs=rngs))
+    with pytest.warns(gv.VitalsWarning, match="not deterministic: 'layers.1'"):
+        gv.trace(model, x, loss=square_mean)
+    assert not model.layers[0].mean[...].any() and model.layers[1].rngs.count[...] == 0
+
+
+def test_batch_normalisation_in_training_needs_no_mutable():
+    model, port, x = nn.BatchNorm1d(8), linen.BatchNorm(use_running_average=False), batch()
+    trace = gv.trace(port, x.numpy(), variables=linen_port(port, model, x.numpy()), calibrate=False)
+    gv.compare(gv.trace(model, x), trace).assert_close()
+
+
+def test_bad_calls_name_the_fix():
+    x = batch().numpy()
+    with pytest.raises(TypeError, match="pass variables="):
+        gv.trace(Perceptron(), x)
+    with pytest.raises(TypeError, match="all that init returned"):
+        gv.trace(Perceptron(), x, variables=linen_port(Perceptron(), mlp(), x)["params"])
+    with pytest.raises(TypeError, match="takes no variables"):
+        gv.trace(equinox_mlp(), x, variables={})
+    with pytest.raises(TypeError, match="pass its variables"):
+        gv.copy_weights(mlp(), Perceptron())
