@@ -1,10 +1,7 @@
-"""A training step under `gv.guard` and under `detect_anomaly`: python -m benchmarks.guard"""
+"""A training step under `gv.guard` and under `detect_anomaly`."""
 
-import argparse
 import contextlib
 import functools
-import statistics
-import time
 import warnings
 
 import torch
@@ -12,6 +9,7 @@ from torch import nn
 from transformers import GPT2Config, GPT2LMHeadModel
 
 import gradvitals as gv
+from benchmarks.timing import compare
 
 
 def small_network():
@@ -44,33 +42,13 @@ def contenders(model, loss):
     return {label: functools.partial(step, context) for label, context in contexts.items()}
 
 
-def cases():
-    """Yield (title, {label: step}), with the plain step first."""
+def guard(device):
     torch.manual_seed(0)
-    yield "three-layer network, batch 64, SGD", contenders(*small_network())
-    yield "distilgpt2's shape, 2 × 64 tokens, SGD", contenders(*distilgpt2())
-
-
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--seconds", type=float, default=20, help="time to spend on each case")
-    seconds = parser.parse_args().seconds
-    warnings.simplefilter("ignore")
-    for title, steps in cases():
-        for step in steps.values():
-            step()
-        times = {label: [] for label in steps}
-        end = time.perf_counter() + seconds
-        while time.perf_counter() < end:
-            for label, step in steps.items():
-                start = time.perf_counter()
-                step()
-                times[label].append(time.perf_counter() - start)
-        plain = statistics.median(times["plain"])
-        print(f"{title}: {plain * 1e3:.3g} ms, median of {len(times['plain'])} rounds")
-        for label, taken in times.items():
-            print(f"  {label:28}{statistics.median(taken) / plain:5.2f}")
-
-
-if __name__ == "__main__":
-    main()
+    for title, make in [
+        ("three-layer network, batch 64", small_network),
+        ("distilgpt2, 2 × 64 tokens", distilgpt2),
+    ]:
+        with torch.device(device):
+            model, loss = make()
+        with warnings.catch_warnings(action="ignore"):
+            compare(f"Guarding: {title}", contenders(model, loss), seconds=10, wait=device != "cpu")

@@ -36,6 +36,11 @@ class Sums(NamedTuple):
     high: Array
     zeros: Array
 
+    def pooled(self, xp: Any) -> "Sums":
+        """The sums of all the rows as one."""
+        ways = xp.sum, xp.sum, xp.sum, xp.min, xp.max, xp.sum
+        return Sums(*(way(x, axis=0, keepdims=True) for way, x in zip(ways, self, strict=True)))
+
 
 class Census(NamedTuple):
     """Each row's counts (see `counts`) and the range of its finite values."""
@@ -180,6 +185,10 @@ class Backend:
         return None
 
     # Reductions
+
+    def stack_size(self, x: Array) -> int:
+        """How many values of small arrays to stack at a time."""
+        return min(self.block_size(x), 1 << 20 if self.on_host(x) else 1 << 22)
 
     def block_size(self, x: Array) -> int:
         """How many values to reduce at a time, which bounds every temporary."""

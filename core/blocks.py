@@ -130,15 +130,15 @@ class _Batch:
 
 
 def _batches(arrays: Sequence[Array], backend: Backend) -> list[_Batch]:
-    limit = backend.block_size(arrays[0])
+    limit, stack = backend.block_size(arrays[0]), backend.stack_size(arrays[0])
     batches = []
     for group in by_shape(arrays):
         size = backend.size(arrays[group[0]])
-        if size > limit >> 3:
+        if size > stack >> 3:
             batches += [_Batch([i], [p]) for i in group for p in pieces(arrays[i], limit, backend)]
         elif size:
-            for start in range(0, len(group), limit // size):
-                owners = group[start : start + limit // size]
+            for start in range(0, len(group), stack // size):
+                owners = group[start : start + stack // size]
                 batches.append(_Batch(owners, [arrays[i] for i in owners]))
     return batches
 
@@ -146,8 +146,13 @@ def _batches(arrays: Sequence[Array], backend: Backend) -> list[_Batch]:
 def _on_host(reduction: Reduction, batches: list[_Batch], backend: Backend) -> Array:
     """Where branching is free: take plain sums, then redo the rows that show trouble."""
 
-    def careful(rows: Array) -> Array:
-        return np.asarray(reduction.careful(rows, HOST), np.float64)
+    def careful(rows: Array, dtype: Any = None) -> Array:
+        limit = HOST.block_size(rows)
+        parts = [
+            reduction.careful(np.asarray(rows[:, i : i + limit], dtype), HOST).astype(np.float64)
+            for i in range(0, rows.shape[1], limit)
+        ]
+        return parts[0] if len(parts) == 1 else reduction.merge(np.stack(parts, axis=1), HOST)
 
     def host_rows(batch: _Batch) -> Array:
         return np.ascontiguousarray(backend.to_host(backend.real(batch.rows(backend))))
@@ -168,5 +173,6 @@ def _on_host(reduction: Reduction, batches: list[_Batch], backend: Backend) -> A
         for batch, end in zip(batches, itertools.accumulate(heights), strict=True):
             start = end - len(batch.owners)
             if (redo := np.flatnonzero(~trusted[start:end])).size:
-                records[start + redo] = careful(host_rows(batch)[redo].astype(np.float64))
+                rows = host_rows(batch)
+                records[start + redo] = careful(rows if len(rows) == 1 else rows[redo], np.float64)
     return records

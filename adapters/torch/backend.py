@@ -29,6 +29,8 @@ class _Scratch(threading.local):
         self._blocks: dict[tuple[int, torch.dtype], Tensor] = {}
 
     def like(self, x: Tensor, slot: int, dtype: torch.dtype) -> Tensor:
+        if x.numel() > _HOST_BLOCK:
+            return torch.empty_like(x, dtype=dtype)
         if (slot, dtype) not in self._blocks:
             # One made in inference mode could never be written outside it.
             with torch.inference_mode(False):
@@ -47,6 +49,13 @@ def stored_values(x: Tensor) -> Tensor:
 
 
 class TorchBackend(Backend):
+    def using(self, *, compile: bool = False, axis_name: Any = None) -> Backend:
+        if not compile or axis_name is not None:
+            return super().using(axis_name=axis_name)
+        from gradvitals.adapters.torch.compiled import COMPILED
+
+        return COMPILED
+
     def children(self, node: Any) -> Children | None:
         if not isinstance(node, torch.nn.Module):
             return None
@@ -192,7 +201,7 @@ class TorchBackend(Backend):
         return joined[self.index(np.argsort([i for g in groups.values() for i in g]), joined)]
 
     def _real_block(self, rows: Tensor) -> Tensor:
-        if rows.dtype in _WORKABLE or rows.is_complex() or rows.numel() > _HOST_BLOCK:
+        if rows.dtype in _WORKABLE or rows.is_complex():
             real: Tensor = self.real(rows.detach()).contiguous()
             return real
         return _scratch.like(rows, 0, torch.float32).copy_(rows.detach())

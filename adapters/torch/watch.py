@@ -203,11 +203,10 @@ class Watcher(Monitor):
     # Which step it is
 
     def _current_step(self, keys: Iterable[str]) -> int:
-        if not self._begun and not self._sees_forward:
+        if not self._sees_forward:
             # With no forward pass to go by, a key that comes round again opens the next step.
             if not self._logged.isdisjoint(keys):
                 self._begin()
-        if not self._sees_forward:
             self._logged.update(keys)
         if self._begun and isinstance(keys, dict) and isinstance(loss := keys.get("loss"), float):
             self._now.loss += loss

@@ -17,35 +17,90 @@ __version__ = "0.1.0"
 _backend.register("torch", "gradvitals.adapters.torch.backend")
 _backend.register("jax", "gradvitals.adapters.jax.backend")
 
-# These load on first use, which keeps the import close to NumPy's.
-_LAZY = {
-    "_api.comparing": ["compare", "copy_weights", "load_trace", "trace"],
-    "_api.guarding": ["guard"],
-    "_api.plots": [
-        "plot_comparison",
-        "plot_curves",
-        "plot_distribution",
-        "plot_grad_flow",
-        "plot_heatmap",
+# The rest loads on first use, which keeps the import close to NumPy's.
+if TYPE_CHECKING:
+    from gradvitals._api.comparing import compare, copy_weights, load_trace, trace
+    from gradvitals._api.guarding import guard
+    from gradvitals._api.plots import (
+        plot_comparison,
+        plot_curves,
+        plot_distribution,
+        plot_grad_flow,
+        plot_heatmap,
+        report,
+    )
+    from gradvitals._api.watching import watch
+    from gradvitals.tracking.comparison import Comparison, Trace
+    from gradvitals.tracking.diagnosis import Finding, diagnose
+    from gradvitals.tracking.logs import setup_logging
+    from gradvitals.tracking.monitor import Monitor
+    from gradvitals.tracking.records import Snapshot
+    from gradvitals.tracking.run import Run, load
+    from gradvitals.tracking.store import RunError
+else:
+    _LAZY = {
+        "_api.comparing": "compare copy_weights load_trace trace",
+        "_api.guarding": "guard",
+        "_api.plots": "plot_comparison plot_curves plot_distribution plot_grad_flow plot_heatmap "
         "report",
-    ],
-    "_api.watching": ["watch"],
-    "tracking.comparison": ["Comparison", "Trace"],
-    "tracking.diagnosis": ["Finding", "diagnose"],
-    "tracking.logs": ["setup_logging"],
-    "tracking.monitor": ["Monitor"],
-    "tracking.records": ["Snapshot"],
-    "tracking.run": ["Run", "load"],
-    "tracking.store": ["RunError"],
-}
-_HOMES = {name: module for module, names in _LAZY.items() for name in names}
-
-if not TYPE_CHECKING:
+        "_api.watching": "watch",
+        "tracking.comparison": "Comparison Trace",
+        "tracking.diagnosis": "Finding diagnose",
+        "tracking.logs": "setup_logging",
+        "tracking.monitor": "Monitor",
+        "tracking.records": "Snapshot",
+        "tracking.run": "Run load",
+        "tracking.store": "RunError",
+    }
 
     def __getattr__(name: str) -> Any:
-        if name not in _HOMES:
-            raise AttributeError(f"module 'gradvitals' has no attribute {name!r}")
-        value = globals()[name] = getattr(
-            importlib.import_module(f"gradvitals.{_HOMES[name]}"), name
-        )
-        return value
+        for module, names in _LAZY.items():
+            if name in names.split():
+                globals()[name] = getattr(importlib.import_module(f"{__name__}.{module}"), name)
+                return globals()[name]
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+    def __dir__() -> list[str]:
+        return [*__all__, "__version__"]
+
+
+__all__ = [
+    "ClipInfo",
+    "Comparison",
+    "Finding",
+    "Histogram",
+    "Monitor",
+    "NonFiniteError",
+    "Origin",
+    "Run",
+    "RunError",
+    "Snapshot",
+    "Stats",
+    "Summary",
+    "Trace",
+    "VitalsWarning",
+    "clip_by_global_norm",
+    "clip_by_norm",
+    "clip_by_value",
+    "compare",
+    "copy_weights",
+    "diagnose",
+    "global_norm",
+    "guard",
+    "histogram",
+    "load",
+    "load_trace",
+    "metrics",
+    "plot_comparison",
+    "plot_curves",
+    "plot_distribution",
+    "plot_grad_flow",
+    "plot_heatmap",
+    "ratio",
+    "report",
+    "setup_logging",
+    "stats",
+    "summarize",
+    "trace",
+    "watch",
+]

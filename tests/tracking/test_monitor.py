@@ -81,7 +81,7 @@ def test_a_fixed_cadence_and_filters(tmp_path):
     assert gv.load(tmp_path).names("grad") == ("fc.w",)
     with (
         gv.Monitor(tmp_path / "b", include="fc.v") as monitor,
-        pytest.raises(ValueError, match="fc.w"),
+        pytest.raises(ValueError, match=r"fc\.w"),
     ):
         monitor.record(0, grads=G)
 

@@ -1,0 +1,166 @@
+"""Statistics, norms and clipping, against one plain read and against the peers."""
+
+import functools
+import time
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import torch
+from lightning.pytorch.utilities import grad_norm
+
+import gradvitals as gv
+from benchmarks import workloads
+from benchmarks.timing import compare, line
+from gradvitals.adapters import optax as gvo
+from gradvitals.adapters.torch import clip_grad_norm_
+from gradvitals.core.measurement import HISTOGRAM_SAMPLE
+
+GPT2 = workloads.distilgpt2_shapes()
+CASES = {
+    "distilgpt2": (GPT2, {}),
+    "distilgpt2, half zeros": (GPT2, {"half_zero": True}),
+    "distilgpt2, bfloat16": (GPT2, {"dtype": torch.bfloat16}),
+    "ResNet-50": (workloads.resnet50_shapes(), {}),
+    "2,000 small": (workloads.SMALL, {}),
+    "10 × distilgpt2": (GPT2 * 10, {}),
+}
+
+
+def obvious(xs, xp):
+    return [
+        (
+            x.mean(),
+            x.std(),
+            x.min(),
+            x.max(),
+            abs(x).mean(),
+            xp.sqrt((x * x).sum()),
+            (x == 0).sum(),
+            xp.isnan(x).sum(),
+            xp.isinf(x).sum(),
+        )
+        for x in xs
+    ]
+
+
+def reductions(xs, xp):
+    found = {
+        "one read": lambda xs: [x.sum() for x in xs],
+        "summarize": gv.summarize,
+        "global_norm": gv.global_norm,
+    }
+    if len(xs) != len(GPT2) * 10:
+        found["the obvious way"] = functools.partial(obvious, xp=xp)
+    return found
+
+
+def targets(title, limit):
+    return {"summarize": 3 if "small" in title else limit, "global_norm": 1.3}
+
+
+def eager(device):
+    for title, (shapes, options) in CASES.items():
+        xs = workloads.tensors(shapes, device=device, **options)
+        calls = reductions(xs, torch) | {
+            "summarize, compiled": functools.partial(gv.summarize, compile=True)
+        }
+        limits = targets(title, 5) | ({} if "small" in title else {"summarize, compiled": 2})
+        timed = {label: functools.partial(call, xs) for label, call in calls.items()}
+        compare(f"torch, {title}", timed, limits, wait=device != "cpu")
+        if device == "cpu" and "dtype" not in options:
+            arrays = [x.numpy() for x in xs]
+            timed = {
+                k: functools.partial(call, arrays) for k, call in reductions(arrays, np).items()
+            }
+            compare(f"NumPy, {title}", timed, targets(title, 5))
+
+
+def as_jax(shapes, options):
+    dtype = jnp.bfloat16 if "dtype" in options else jnp.float32
+    xs = workloads.tensors(shapes, half_zero=options.get("half_zero", False))
+    return [jnp.asarray(x.numpy(), dtype) for x in xs]
+
+
+def ready(function, *args):
+    compiled = jax.jit(function).lower(*args).compile()
+    return lambda: jax.block_until_ready(compiled(*args))
+
+
+def jitted(device):
+    for title, (shapes, options) in CASES.items():
+        xs = as_jax(shapes, options)
+        calls = reductions(xs, jnp)
+        if "small" in title:
+            del calls["the obvious way"]
+        compare(f"JAX, {title}", {k: ready(f, xs) for k, f in calls.items()}, targets(title, 7))
+    jax.clear_caches()
+    print("JAX, compiling summarize for 400 leaves")
+    for title, shapes in [("distilgpt2", GPT2[2:]), ("ResNet-50", workloads.resnet50_shapes())]:
+        start = time.perf_counter()
+        ready(gv.summarize, [jax.ShapeDtypeStruct(s, jnp.float32) for s in (shapes * 6)[:400]])
+        line(f"with {title}'s shapes", time.perf_counter() - start, "s", 10)
+
+
+def clipping(device):
+    for title, (shapes, options) in CASES.items():
+        if "zeros" in title or "10 ×" in title:
+            continue
+        _torch_clipping(title, workloads.tensors(shapes, device=device, **options), device)
+        xs = as_jax(shapes, options)
+        calls = {
+            label: ready(
+                lambda xs, tx=module.clip_by_global_norm(1.0): tx.update(xs, tx.init(xs)), xs
+            )
+            for label, module in (("optax's", optax), ("ours", gvo))
+        }
+        compare(f"clip_by_global_norm, {title}", calls, {"ours": 1.2})
+
+
+def _torch_clipping(title, grads, device):
+    model = torch.nn.ParameterList(torch.empty_like(grad) for grad in grads)
+    params = list(model)
+    for p, grad in zip(params, grads, strict=True):
+        p.grad = grad
+    limit = float(gv.global_norm(grads))
+
+    def tighter():
+        nonlocal limit
+        limit *= 0.98
+        return limit
+
+    calls = {
+        "torch's": lambda: torch.nn.utils.clip_grad_norm_(params, tighter()),
+        "ours, clipping": lambda: clip_grad_norm_(params, tighter()),
+        "ours, under the limit": lambda: clip_grad_norm_(params, 1e9),
+        "Lightning's grad_norm, which does not clip": lambda: grad_norm(model, 2),
+    }
+    limits = {"ours, clipping": 1, "ours, under the limit": 1}
+    compare(f"clip_grad_norm_, {title}", calls, limits, wait=device != "cpu")
+
+
+def estimates(device):
+    """The error of the two things that are sampled."""
+    rng, worst_share, worst_rms = np.random.default_rng(0), 0, {}
+    for _ in range(20):
+        x = rng.standard_normal((768, 3072), np.float32) * rng.lognormal(size=(768, 1)).astype("f4")
+        exact, sampled = (gv.histogram(x, sample=n).counts for n in (None, HISTOGRAM_SAMPLE))
+        worst_share = max(worst_share, np.abs(exact - sampled).max() / x.size)
+        for label, update in {"heavy-tailed rows": x, "Adam-like": np.tanh(x)}.items():
+            found = _update_rms(torch.tensor(update)) / np.sqrt(np.mean(update.astype("f8") ** 2))
+            worst_rms[label] = max(worst_rms.get(label, 0), abs(found - 1))
+    print("Sampling 768 × 3072 values, the worst of 20 draws")
+    line("a histogram bin's share is off by", 100 * worst_share, "points")
+    for label, error in worst_rms.items():
+        line(f"an update's RMS, {label}, is off by", 100 * error, "%")
+
+
+def _update_rms(update):
+    from gradvitals.adapters.torch.backend import BACKEND
+    from gradvitals.adapters.torch.updates import Weights
+
+    weight = torch.zeros_like(update)
+    before = Weights({"w": weight}, BACKEND, budget=1 << 20)
+    weight += update
+    return float(gv.Stats(before.change(False).stats[0]).rms)

@@ -1,0 +1,86 @@
+"""Memory, the store and the import. Each needs a fresh process, and gets one."""
+
+import multiprocessing
+import resource
+import subprocess
+import sys
+import tempfile
+import time
+
+import psutil
+
+import gradvitals as gv
+from benchmarks.synthetic import names_of, write_run
+from benchmarks.timing import compare, line
+
+MB = 1 << 20
+
+
+def _fresh(function, *args):
+    with multiprocessing.get_context("spawn").Pool(1) as pool:
+        return pool.apply(function, args)
+
+
+def _peak(watching, tenfold):
+    import torch
+
+    from benchmarks import workloads
+
+    if tenfold:
+        model = torch.nn.Sequential(*(torch.nn.Linear(4096, 4096) for _ in range(49)))
+        optimizer, x = torch.optim.SGD(model.parameters(), 1e-3), torch.randn(16, 4096)
+        parts = model, optimizer, lambda: model(x).square().mean()
+    else:
+        parts = workloads.distilgpt2("cpu")
+    with tempfile.TemporaryDirectory() as folder:
+        monitor = gv.watch(*parts[:2], folder) if watching else None
+        step = workloads.stepper(*parts[1:], monitor)
+        for _ in range(4):
+            step()
+        if monitor is not None:
+            monitor.close()
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (
+        1 if sys.platform == "darwin" else 1024
+    )
+
+
+def _growth():
+    from benchmarks import workloads
+
+    model, optimizer, loss = workloads.mlp("cpu")
+    held = []
+    with tempfile.TemporaryDirectory() as folder, gv.watch(model, optimizer, folder) as monitor:
+        step = workloads.stepper(optimizer, loss, monitor)
+        for count in range(1, 100_001):
+            step()
+            if count in (10_000, 100_000):
+                held.append(psutil.Process().memory_info().rss)
+    return held[1] - held[0]
+
+
+def memory(device):
+    print("Memory that watching adds to the process's peak")
+    for title, tenfold in [("distilgpt2, 82 M parameters", False), ("822 M parameters", True)]:
+        line(title, (_fresh(_peak, True, tenfold) - _fresh(_peak, False, tenfold)) / MB, "MB", 256)
+    line("growth from step 10,000 to step 100,000", _fresh(_growth) / MB, "MB")
+
+
+def store(device):
+    print("A run of 100,000 steps and 300 tensors, at the default cadence")
+    with tempfile.TemporaryDirectory() as folder:
+        write_run(folder, 100_000, 300)
+        for key in ("loss", f"grad/{names_of(300)[150]}/norm"):
+            start = time.perf_counter()
+            gv.load(folder).series(key)
+            line(f"open, and read {key}", time.perf_counter() - start, "s", 1)
+        line("on disk", (gv.load(folder).folder / "run.db").stat().st_size / MB, "MB")
+
+
+def imports(device):
+    calls = {
+        f"import {name}": lambda name=name: subprocess.run(
+            [sys.executable, "-c", f"import {name}"], check=True
+        )
+        for name in ("numpy", "gradvitals")
+    }
+    compare("A new interpreter", calls, {"import gradvitals": 2})

@@ -1,0 +1,37 @@
+"""Every benchmark of speed and memory: python -m benchmarks.speed [SECTION ...] [--device cuda]"""
+
+import argparse
+import importlib
+import os
+import platform
+import warnings
+
+SECTIONS = {
+    "eager": "arrays",
+    "jitted": "arrays",
+    "clipping": "arrays",
+    "estimates": "arrays",
+    "large": "training",
+    "small": "training",
+    "guard": "guard",
+    "memory": "footprint",
+    "store": "footprint",
+    "imports": "footprint",
+}
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("sections", nargs="*", metavar="SECTION", help=", ".join(SECTIONS))
+    parser.add_argument("--device", default="cpu", help="PyTorch's device. JAX uses its default.")
+    args = parser.parse_args()
+    if unknown := set(args.sections) - set(SECTIONS):
+        parser.error(f"there is no section {min(unknown)!r}: choose from {', '.join(SECTIONS)}")
+    warnings.simplefilter("ignore", FutureWarning)
+    print(f"{platform.machine()}, {os.cpu_count()} cores, device {args.device}")
+    for name in args.sections or SECTIONS:
+        getattr(importlib.import_module(f"benchmarks.{SECTIONS[name]}"), name)(args.device)
+
+
+if __name__ == "__main__":
+    main()
