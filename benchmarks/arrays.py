@@ -103,6 +103,10 @@ def jitted(device):
         line(f"with {title}'s shapes", time.perf_counter() - start, "s", 10)
 
 
+def _updater(tx):
+    return lambda xs: tx.update(xs, tx.init(xs))
+
+
 def clipping(device):
     for title, (shapes, options) in CASES.items():
         if "zeros" in title or "10 ×" in title:
@@ -110,9 +114,7 @@ def clipping(device):
         _torch_clipping(title, workloads.tensors(shapes, device=device, **options), device)
         xs = as_jax(shapes, options)
         calls = {
-            label: ready(
-                lambda xs, tx=module.clip_by_global_norm(1.0): tx.update(xs, tx.init(xs)), xs
-            )
+            label: ready(_updater(module.clip_by_global_norm(1.0)), xs)
             for label, module in (("optax's", optax), ("ours", gvo))
         }
         compare(f"clip_by_global_norm, {title}", calls, {"ours": 1.2})

@@ -11,7 +11,9 @@ import optax
 import rich
 import torch
 from rich.progress import track
+from scipy.special import softmax
 from sklearn.datasets import load_digits
+from sklearn.metrics import log_loss
 from sklearn.model_selection import train_test_split
 
 import gradvitals as gv
@@ -28,6 +30,11 @@ def batches(epoch):
     order = np.random.default_rng(epoch).permutation(len(X))
     for rows in order[: len(X) // BATCH * BATCH].reshape(-1, BATCH):
         yield X[rows], Y[rows]
+
+
+def validation(scores):
+    loss = log_loss(Y_VAL, softmax(np.float64(scores), axis=1))
+    return {"loss": loss, "accuracy": gv.metrics.accuracy(scores, Y_VAL)}
 
 
 def train_torch(folder, depth, activation, epochs):
@@ -51,7 +58,7 @@ def train_torch(folder, depth, activation, epochs):
                 monitor.log({"loss": loss, "accuracy": gv.metrics.accuracy(scores, y)})
             with torch.no_grad():
                 scores = model(torch.from_numpy(X_VAL)).numpy()
-            monitor.log({"val/accuracy": gv.metrics.accuracy(scores, Y_VAL)})
+            monitor.log({"val": validation(scores)})
             monitor.end_epoch()
 
 
@@ -90,7 +97,7 @@ def train_flax(folder, depth, activation, epochs):
                 monitor.write(gvo.snapshot(state))
                 monitor.log(logs)
             scores = np.asarray(model.apply({"params": params}, X_VAL))
-            monitor.log({"val/accuracy": gv.metrics.accuracy(scores, Y_VAL)})
+            monitor.log({"val": validation(scores)})
             monitor.end_epoch()
 
 
@@ -108,16 +115,15 @@ def main():
                 shutil.rmtree(folder)
             train(folder, *network, track(range(args.epochs), f"{folder.name:16}"))
             runs.append(gv.load(folder))
+    report = (args.out / "report.html").resolve()
+    gv.report(runs, report)
     for run in runs:
         run.summary().show()
         gv.plot_grad_flow(run, save_dir=args.out, prefix=run.name)
     for run in runs:
         rich.get_console().rule(run.name)
         rich.print(gv.diagnose(run))
-    gv.report(runs, args.out / "report.html")
-    print(
-        f"\nGradient-flow pictures: {args.out}/*.png\nReport: {(args.out / 'report.html').resolve()}"
-    )
+    print(f"\nGradient-flow pictures: {args.out}/*.png\nReport: {report}")
 
 
 if __name__ == "__main__":

@@ -24,14 +24,16 @@ class Grid:
         self.rows.append((cells, alarm))
 
     def __rich__(self) -> RenderableType:
-        table = rich.table.Table(box=rich.box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
+        table = rich.table.Table(
+            box=rich.box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True
+        )
         for i, title in enumerate(self.head):
             table.add_column(
                 plain(title), justify="left" if i < self.left else "right", overflow="fold"
             )
         for cells, alarm in self.rows:
             table.add_row(*map(plain, cells), style="red" if alarm else None)
-        return table
+        return Group(table, "")
 
     def html(self) -> str:
         def line(tag: str, cells: Sequence[str], alarm: bool = False) -> str:

@@ -64,7 +64,11 @@ def test_one_compilation_serves_all_shapes():
 def test_without_a_compiler_it_warns_and_goes_on(tmp_path, monkeypatch):
     monkeypatch.setenv("CXX", str(tmp_path / "absent"))
     monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path))
-    code = "import torch, gradvitals as gv\nfor _ in 'ab': print(float(gv.summarize(torch.ones(2**20), compile=True)['array'].norm))"
+    code = """
+import torch, gradvitals as gv
+for _ in range(2):
+    print(float(gv.summarize(torch.ones(2**20), compile=True)["array"].norm))
+"""
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True)
     assert done.stdout.split() == ["1024.0"] * 2
     assert done.stderr.count("VitalsWarning: compile=True cannot compile") == 1
@@ -93,10 +97,8 @@ def test_no_temporary_is_the_size_of_a_large_array(device):
     assert seen.largest < x.numel() / 4
 
 
-def train(model, optimizer, monitor, device, steps):
-    clippers = [
-        kind(model.parameters(), monitor=None) for kind in (gvt.AutoClip, gvt.ZClip, gvt.AGC)
-    ]
+def train(model, optimizer, device, steps):
+    clippers = [kind(model.parameters()) for kind in (gvt.AutoClip, gvt.ZClip, gvt.AGC)]
     for _ in range(steps):
         optimizer.zero_grad()
         loss = model(torch.ones(4, 3, device=device)).square().mean()
@@ -123,7 +125,7 @@ def test_a_device_is_never_read_and_a_step_is_one_transfer(tmp_path, monkeypatch
     with gv.watch(
         model, optimizer, tmp_path, every=2, update_budget=1e5, diagnose=False
     ) as monitor:
-        loss = train(model, optimizer, monitor, "meta", 3)
+        loss = train(model, optimizer, "meta", 3)
         assert len(transfers) == 3
         monitor.log({"loss": loss, "accuracy": gv.metrics.accuracy(*[loss[None]] * 2)})
     assert len(transfers) == 4
@@ -142,7 +144,7 @@ def test_cuda_never_waits_and_agrees_with_the_cpu(tmp_path):
         with gv.watch(model, optimizer, tmp_path / device) as monitor:
             torch.cuda.set_sync_debug_mode("error")
             try:
-                monitor.log({"loss": train(model, optimizer, monitor, device, 3)})
+                monitor.log({"loss": train(model, optimizer, device, 3)})
             finally:
                 torch.cuda.set_sync_debug_mode("default")
     on_cpu, on_cuda = gv.load(tmp_path / "cpu"), gv.load(tmp_path / "cuda")
