@@ -37,6 +37,7 @@ class VitalsCallback(CallbackState, Callback):
                 start_step=trainer.global_step,
                 **self._options,
             )
+            self.monitor.note_precision(str(trainer.precision))
 
     def on_train_batch_start(
         self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int

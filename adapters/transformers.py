@@ -48,6 +48,7 @@ class VitalsCallback(CallbackState, TrainerCallback):
             start_step=state.global_step,
             **self._options,
         )
+        self.monitor.note_precision(trainer.accelerator.mixed_precision)
         # No event tells a callback of a batch, its loss or an exception, and the loggers have
         # already run when `on_log` comes to it.
         self._trainer = trainer

@@ -73,7 +73,7 @@ class DistributedWatcher(Watcher):
             self._first_pass_hooks.after(module, self._safely(self._find_gathered))
 
     def close(self) -> None:
-        """Remove every hook, and close the run. It needs no collective, so any rank may be first."""
+        """Remove every hook, and close the run. This is no collective: any rank may be first."""
         if self._finalizer.alive:
             self._pools = False
             self._safely(self._last_words)()

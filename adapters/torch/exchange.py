@@ -8,7 +8,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from gradvitals.adapters.torch.backend import BACKEND
-from gradvitals.adapters.torch.shard_lane import Share, ShardLane, only_nonfinite
+from gradvitals.adapters.torch.shard_lane import ShardLane, Share, only_nonfinite
 from gradvitals.adapters.torch.team import Team
 from gradvitals.tracking.timeline import Repeat
 

@@ -46,7 +46,7 @@ def _ranks(mesh: Any) -> list[int]:
 
 
 class Placement:
-    """The ranks of the widest mesh hold one copy of the model. With no mesh, each rank holds one."""
+    """The ranks of the widest mesh hold one copy of the model. With no mesh, each rank does."""
 
     def __init__(self, model: nn.Module) -> None:
         params = stored_parameters(model)

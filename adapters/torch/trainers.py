@@ -7,11 +7,10 @@ import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from gradvitals.adapters.torch.activations import Activations, in_backward
+from gradvitals.adapters.torch.activations import Activations
 from gradvitals.adapters.torch.backend import BACKEND
 from gradvitals.adapters.torch.distributed import DistributedWatcher, is_distributed
 from gradvitals.adapters.torch.watch import Watcher
@@ -30,6 +29,7 @@ _SUMMARIZED = {
     "loss_scale": "loss_scale",
     "replica/drift": "replica_drift",
 }
+_AUTOCAST = {"16-mixed": "float16", "bf16-mixed": "bfloat16", "fp16": "float16", "bf16": "bfloat16"}
 _MOST_UNREAD = 1024
 
 
@@ -70,22 +70,18 @@ class TrainerWatcher(Watcher):
         """A micro-batch of the trainer's `step` is about to go through the model."""
         if step != self.step:
             self.step, self._now = step, type(self._now)()
-        now = self._now
-        if self._sampling or not now.forward_passes:
+        if self._sampling or not self._now.forward_passes:
             self._prepare()
-        self._begun = self._sees_forward = True
-        now.forward_passes += 1
-        if not self._counts_batches:
-            for key, size in resources.batch_sizes(batch).items():
-                now.scalars[key] = now.scalars.get(key, 0.0) + size
+        super()._count_forward({} if self._counts_batches else resources.batch_sizes(batch))
 
-    def _before_forward(self, args: Any, kwargs: Any) -> None:
-        # Passes are not counted here: a step may call the model often, or only call its parts.
-        if self._sampling and self._activations is not None and not in_backward():
-            if torch.is_grad_enabled():
-                self._activations.enter_model((*args, *kwargs.values()))
-            elif not self._now.forward_passes:
-                self._activations.disarm()
+    def _count_forward(self, sizes: dict[str, float]) -> None:
+        """Only `begin_batch` counts: a step may call the model often, or only call its parts."""
+
+    def note_precision(self, precision: str) -> None:
+        """Trainers enter autocast where the model's hook does not see it."""
+        if (dtype := _AUTOCAST.get(precision)) is not None:
+            self._autocast = dtype
+            self._now.events.append(Event(self.step, "model", {"autocast": dtype}))
 
     def _hook_activations(
         self, modules: dict[str, nn.Module], input_grads: bool

@@ -17,8 +17,15 @@ import torch
 import torch.distributed as dist
 
 WORLD = 4
-_DEADLINE = 90
-_PRELOADED = ["torch._dynamo", "torch.distributed.fsdp", "torch.distributed.tensor.parallel"]
+_DEADLINE = 240
+_PRELOADED = [
+    "gradvitals.adapters.lightning",
+    "gradvitals.adapters.transformers",
+    "pytest",
+    "torch.distributed.fsdp",
+    "torch.distributed.tensor.parallel",
+    "transformers.models.gpt2.modeling_gpt2",
+]
 
 
 def _serve(rank, rendezvous, pipe):
@@ -51,7 +58,7 @@ class Ranks:
     def _start(self):
         # Forking from one server imports torch once, not once for each rank.
         context = multiprocessing.get_context("forkserver")
-        context.set_forkserver_preload([*_PRELOADED, "gradvitals.adapters.torch.distributed"])
+        context.set_forkserver_preload(_PRELOADED)
         self._folder = tempfile.TemporaryDirectory()
         for rank in range(WORLD):
             ours, theirs = context.Pipe()

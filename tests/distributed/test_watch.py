@@ -9,7 +9,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
-from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp import FullyShardedDataParallel, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import Replicate, Shard
 from torch.distributed.tensor.parallel import (
     ColwiseParallel,
@@ -223,6 +223,7 @@ def test_one_bit_of_drift_is_found(on_ranks, tmp_path, layout, count):
     assert run.series("replica/drift").values.tolist() == [0, count]
     found = [(event.step, event.data) for event in run.events("replica_drift")]
     assert found == [(1, {"arrays": ["down.bias"]})] * count
+    assert [finding.kind for finding in gv.diagnose(run)].count("replica_drift") == count
 
 
 def lopsided(rank, folder):
@@ -463,3 +464,60 @@ def replaying(rank, folder):
 
 def test_the_replay_is_that_of_the_rank_at_fault(on_ranks):
     assert on_ranks(replaying) == [(3, "input", (1,))] * WORLD
+
+
+class Both:
+    """Two optimizers, which the loop takes for one."""
+
+    def __init__(self, model):
+        model.up.bias.requires_grad_(False)
+        self.each = [adam(model.up), adam(model[1:])]
+
+    def zero_grad(self):
+        for optimizer in self.each:
+            optimizer.zero_grad()
+
+    def step(self):
+        for optimizer in self.each:
+            optimizer.step()
+
+
+def two_optimizers(rank, folder, distributed=True):
+    model = network()
+    if distributed:
+        for part in (model.up, model.down, model.out):
+            fully_shard(part, mesh=mesh("dp"))
+    setup, both = Setup(model, rank, WORLD if distributed else 1), Both(model)
+    with gv.watch(model, both.each, folder / str(distributed), diagnose=False) as monitor:
+        train(setup, both, monitor, 14, spoil=spike)
+
+
+def test_two_optimizers_and_a_frozen_parameter(on_ranks, tmp_path):
+    on_ranks(two_optimizers)
+    two_optimizers(0, tmp_path, distributed=False)
+    run = gv.load(tmp_path / "True")
+    assert_same_run(run, gv.load(tmp_path / "False"), KINDS)
+    assert run.table("param")["up.bias"]["trainable"] == 0
+
+
+def in_bfloat16(rank, folder):
+    policy = MixedPrecisionPolicy(torch.bfloat16, torch.float32, output_dtype=torch.float32)
+    watched(
+        Setup(fully_shard(network(), mesh=mesh("dp"), mp_policy=policy), rank, WORLD), folder, 2
+    )
+
+
+def test_mixed_precision_under_fsdp(on_ranks, tmp_path):
+    on_ranks(in_bfloat16)
+    norms = gv.load(tmp_path).series("grad/norm").values
+    np.testing.assert_allclose(norms, plain_norms(2), rtol=2**-6)
+
+
+def flattened(rank, folder):
+    model = FullyShardedDataParallel(network(), device_id=torch.device("cpu"))
+    with pytest.raises(TypeError, match="fully_shard"):
+        gv.watch(model, adam(model), folder)
+
+
+def test_the_first_fsdp_is_refused(on_ranks):
+    on_ranks(flattened)
