@@ -114,6 +114,7 @@ def draw_curves(found: Curves, ax: Axes, *, mark: int | None = None) -> None:
         style.log_ticks(ax.yaxis)
     else:
         style.linear_ticks(ax.yaxis)
+    ax.margins(y=0.08)
     if keys and all(key.startswith("memory/") for key in keys):
         ax.yaxis.set_major_formatter(EngFormatter("B", usetex=False, useMathText=False))
     brief = dict(zip(keys, _brief(keys, found.panel.title), strict=True))
@@ -123,7 +124,8 @@ def draw_curves(found: Curves, ax: Axes, *, mark: int | None = None) -> None:
     for curve in found.curves:
         paint = _paint(runs.index(curve.run), keys.index(curve.key), len(runs), len(keys))
         text = f"{curve.run}: {curve.key}" if len(runs) > 1 else curve.key
-        notes |= _line(ax, curve, log, label=text, **paint)
+        alarm = paint["color"] if len(runs) > 1 else style.BAD
+        notes |= _line(ax, curve, log, alarm, label=text, **paint)
         entries[curve.run if len(runs) > 1 else brief[curve.key]] = Line2D([], [], **paint)
     if len(runs) > 1:
         entries = {run: Line2D([], [], **_paint(runs.index(run), 0, 2, 1)) for run in entries}
@@ -177,25 +179,31 @@ def _paint(run: int, key: int, runs: int, keys: int) -> dict[str, Any]:
     return {"color": style.COLOURS[colour], "linestyle": dash, "linewidth": 1.2}
 
 
-def _line(ax: Axes, curve: Curve, log: bool, **paint: Any) -> dict[str, Artist]:
+def _line(ax: Axes, curve: Curve, log: bool, alarm: str, **paint: Any) -> dict[str, Artist]:
     """Join the values that the axis can show, and mark the others at its edge."""
-    x, y = curve.x, curve.y
     off_scale = {
-        "NaN": (np.isnan(y), 1.0, "X", style.BAD),
-        "inf": (y == math.inf, 1.0, "^", style.BAD),
-        "−inf": (y == -math.inf, 0.0, "v", style.BAD),
-        "≤ 0": (log & np.isfinite(y) & (y <= 0), 0.0, "o", style.PINK),
+        "NaN": (np.isnan(curve.y), style.TOP, "X"),
+        "inf": (curve.y == math.inf, style.TOP, "^"),
+        "−inf": (curve.y == -math.inf, style.BOTTOM, "v"),
+        "≤ 0": (log & np.isfinite(curve.y) & (curve.y <= 0), style.BOTTOM, "o"),
     }
-    shown = ~np.any([mask for mask, *_ in off_scale.values()], axis=0)
-    kept = thinning.extremes(x[shown], y[shown], _STRETCHES)
-    values = np.clip(y[shown][kept], 1 / style.LIMIT if log else -style.LIMIT, style.LIMIT)
-    dots: dict[str, Any] = {"marker": "o", "markersize": 2.8} if len(kept) <= 20 else {}
-    if len(kept) > 100:
-        paint |= {"linewidth": 0.9, "alpha": 0.85}
-    ax.plot(x[shown][kept], values, **paint, **dots)
-    ax.update_datalim([(x[0], 1), (x[-1], 1)], updatey=False)
+    shown = ~np.any([mask for mask, _, _ in off_scale.values()], axis=0)
+    x = curve.x[shown]
+    y = np.clip(curve.y[shown], 1 / style.LIMIT if log else -style.LIMIT, style.LIMIT)
+    if len(x) > 3 * _STRETCHES:
+        # The extremes of a noisy curve fill a band, which would hide its trend.
+        (trend,) = ax.plot(*thinning.medians(x, y, _STRETCHES // 3), **paint)
+        trend.set_label("_median")
+        paint |= {"linewidth": 1.0, "alpha": 0.55, "zorder": 1.9}
+    elif len(x) > 100:
+        paint |= {"linewidth": 1.0, "alpha": 0.85}
+    elif len(x) <= 20:
+        paint |= {"marker": "o", "markersize": 2.8}
+    kept = thinning.extremes(x, y, _STRETCHES)
+    ax.plot(x[kept], y[kept], **paint)
+    ax.update_datalim([(curve.x[0], 1), (curve.x[-1], 1)], updatey=False)
     return {
-        text: style.marks(ax, thinning.spaced(x, mask, 50), *look, label=text)
-        for text, (mask, *look) in off_scale.items()
+        text: style.marks(ax, thinning.spaced(curve.x, mask, 50), height, shape, alarm, label=text)
+        for text, (mask, height, shape) in off_scale.items()
         if mask.any()
     }

@@ -33,7 +33,7 @@ _LOWEST = round(math.log2(EDGES[_SIDE + 1])) - 1
 """The exponent at which the innermost bin is drawn. It also holds all that is smaller."""
 _STRETCHES = 80
 # Opacity rather than lightness, so that it reads on any background and one stray value shows.
-_RAMP = LinearSegmentedColormap.from_list("share", [to_rgba("#2b8fd0", a) for a in (0.12, 1)])
+_RAMP = LinearSegmentedColormap.from_list("share", [to_rgba("#2b8fd0", a) for a in (0.16, 1)])
 
 
 class Distribution(NamedTuple):
@@ -139,9 +139,16 @@ def plot_distribution(
         for end in ends:
             line = ax.axhline(end, color=colour, linestyle=dash, linewidth=1.3, label=name)
         entries[_cost(name, found.tallies[-1])] = line
+    # A few huge values are a faint cell, but a spike in this line.
+    filled = grid[:, ::-1] > 0
+    reach = np.where(filled.any(axis=1), top - filled.argmax(axis=1), np.nan)
+    edges = np.linspace(*span, len(reach) + 1)
+    ax.stairs(reach, edges, baseline=None, color=style.BLUE, linewidth=0.8, label="largest")
     if (broken := found.tallies[:, [NANS, INFS]].any(axis=1)).any():
         places = thinning.spaced(found.x, broken, 50)
-        entries["NaN or inf"] = style.marks(ax, places, 1.0, "X", style.BAD, label="non-finite")
+        entries["NaN or inf"] = style.marks(
+            ax, places, style.TOP, "X", style.BAD, label="non-finite"
+        )
     found.clock.draw(ax)
     ax.set(xlim=span, ylim=(bottom, top))
     style.label(ax, y="value" if signed else "magnitude")

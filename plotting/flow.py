@@ -87,7 +87,7 @@ def plot_flow(flow: Flow, *, ax: Axes | None = None, epoch: int | None = None) -
     """Draw bars on a log axis, and a mark for each layer that a bar cannot describe."""
     count = len(flow.names)
     tall = 4.2 + (count > 8) * min(max(map(len, flow.names), default=0), 36) * 0.04
-    figure, ax = style.axes(ax, (min(max(6.5, 2 + 0.2 * count), 13), tall))
+    figure, ax = style.axes(ax, (min(max(7.4, 2 + 0.2 * count), 13), tall))
     ax.set_xlim(-0.6 - count / 200, count - 0.4 + count / 200)
     entries = _bars(ax, flow)
     scale = 1 if count <= _MOST_BARS else 0.75
@@ -96,13 +96,13 @@ def plot_flow(flow: Flow, *, ax: Axes | None = None, epoch: int | None = None) -
         if not len(places):
             continue
         options = options | {"markersize": scale * options.get("markersize", 7), "label": state}
-        height = 0.965 if state == "non-finite" else 0.035
+        height = style.TOP if state == "non-finite" else style.BOTTOM
         entries[f"{state} ({len(places)})"] = style.marks(
             ax, places, height, marker, colour, **options
         )
         edges = np.flatnonzero(np.diff(flow.states == state, prepend=False, append=False))
         spans = [(start - 0.5, end - start) for start, end in edges.reshape(-1, 2)]
-        tint = {"color": colour, "alpha": 0.16, "linewidth": 0, "zorder": 0}
+        tint: dict[str, Any] = {"color": colour, "alpha": 0.16, "linewidth": 0, "zorder": 0}
         ax.broken_barh(spans, (0, 1), transform=ax.get_xaxis_transform(), **tint)
     _name_layers(ax, flow)
     moments = {"epoch": epoch, "step": flow.step}
@@ -151,11 +151,11 @@ def _name_layers(ax: Axes, flow: Flow) -> None:
         # Where not every layer can be named, those that begin a stretch of trouble come first.
         gap = math.ceil(_LABEL_PITCH / pitch)
         begins = np.append(True, flow.states[1:] != flow.states[:-1])
-        notable = [i for state in _STATES for i in np.flatnonzero(begins & (flow.states == state))]
+        notable = [int(i) for s in _STATES for i in np.flatnonzero(begins & (flow.states == s))]
         free, places = np.ones(count, bool), []
         for i in [*notable, 0, count - 1, *range(0, count, math.ceil(gap * 1.5))]:
             if free[i]:
-                places.append(int(i))
+                places.append(i)
                 free[max(i - gap + 1, 0) : i + gap] = False
         places.sort()
         names, pattern = style.trimmed(names)

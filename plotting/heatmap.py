@@ -93,7 +93,9 @@ def plot_heatmap(
         ax.imshow(states, cmap=ListedColormap([_ZERO, style.BAD]), vmin=0, vmax=1, **place)
     if broken.any():
         places = thinning.spaced(found.x, found.broken.any(axis=1), 50)
-        entries["NaN or inf"] = style.marks(ax, places, 1.0, "X", style.BAD, label="non-finite")
+        entries["NaN or inf"] = style.marks(
+            ax, places, style.TOP, "X", style.BAD, label="non-finite"
+        )
     if zero.any():
         entries["zero" if np.nanmin(values) == 0 else "≤ 0"] = Patch(color=_ZERO)
     if np.isfinite(shown).any():

@@ -157,7 +157,7 @@ def _sections(runs: Mapping[str, Run], x: Unit) -> list[Section]:
         Section(
             "curves",
             "Learning curves",
-            "A long curve keeps each stretch's lowest and highest value, so every spike shows."
+            "A long curve is its running median within its extremes, so every spike shows."
             + f" {more} more logged values are left out: plot_curves draws any." * (more > 0),
             {"": curves},
         ),

@@ -24,9 +24,11 @@ BAD = "#d55e00"
 # The report swaps these four for the colours of the page's theme.
 INK, MUTED, GRID, PAPER = "#1f2429", "#66707a", "#e3e7eb", "#ffffff"
 COLOURS = (BLUE, ORANGE, GREEN, PINK, SKY, MUTED)
-DASHES = ("-", "--", ":", "-.")
+DASHES: tuple[Any, ...] = ("-", "--", ":", "-.")
 RAMP = "viridis"
 FONT = 9
+TOP, BOTTOM = 0.968, 0.032
+"""The heights of the marks for what lies off the y-axis."""
 LIMIT = 1e150
 """Magnitudes are drawn between this and its inverse, as matplotlib's transforms overflow."""
 TEXT: dict[str, Any] = {"parse_math": False, "usetex": False}
@@ -113,9 +115,9 @@ def label(
     """Set the title and the axis labels, as plain text."""
     if title is not None:
         room = max(24, int(inches(ax)[0] * 14))
-        font = {"color": ax.xaxis.label.get_color(), "size": FONT + 1, "weight": "bold"} | TEXT
+        font: dict[str, Any] = {"color": ax.xaxis.label.get_color(), "weight": "bold"} | TEXT
         # A fixed `y` spares matplotlib a costly search for what the title might overlap.
-        ax.set_title(short(title, room), loc="left", pad=pad, y=1, **font)
+        ax.set_title(short(title, room), loc="left", size=FONT + 1, pad=pad, y=1, **font)
     for axis, text in ((ax.xaxis, x), (ax.yaxis, y)):
         if text is not None:
             axis.set_label_text(short(text, 60), **TEXT)

@@ -27,6 +27,14 @@ def extremes(x: Array, y: Array, count: int) -> Array:
     return np.unique([0, len(x) - 1, *order[starts], *order[starts - 1]])
 
 
+def medians(x: Array, y: Array, count: int) -> tuple[Array, Array]:
+    """The middle position and the median `y` of each stretch."""
+    bucket = buckets(x, count)
+    starts = np.flatnonzero(np.diff(bucket, prepend=-1))
+    middles = (starts + np.append(starts[1:], len(x))) // 2
+    return x[middles], y[np.lexsort((y, bucket))[middles]]
+
+
 def spaced(x: Array, chosen: Array, count: int) -> Array:
     """The first of the chosen positions in each stretch of `x`."""
     return x[chosen][np.unique(buckets(x, count)[chosen], return_index=True)[1]]

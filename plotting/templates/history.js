@@ -37,7 +37,7 @@ function add(parent, tag, attributes, text = "") {
 }
 
 function roundTicks(low, high, least = 0) {
-  const rough = Math.max((high - low) / 4, least);
+  const rough = Math.max((high - low) / 5, least);
   const power = 10 ** Math.floor(Math.log10(rough));
   const step = power * [1, 2, 5, 10].find((factor) => factor * power >= rough);
   const first = Math.ceil(low / step);
@@ -61,7 +61,7 @@ function valueScale(values) {
 const colourOf = (run) => data.colours[data.runs.indexOf(run) % data.colours.length];
 
 function describe(point) {
-  const span = (a, b) => (a === b ? a : `${a}–${b}`);
+  const span = (a, b) => (a === b ? a : `${a} to ${b}`);
   const value = point.broken ? "NaN or inf" : span(format(point.low), format(point.high));
   return `${value} at ${span(point.first.toLocaleString("en"), point.last.toLocaleString("en"))}`;
 }
@@ -80,7 +80,8 @@ function chart(title, lines) {
   }
   add(svg, "path", { d: `M${LEFT} ${BOTTOM}H${RIGHT}`, style: "stroke:var(--muted)" });
   for (const tick of roundTicks(start, end, data.unit === "epochs" ? 0.01 : 1)) {
-    const text = tick.toLocaleString("en", { notation: "compact", maximumSignificantDigits: 6 });
+    const text = tick.toLocaleString("en", { notation: "compact", maximumSignificantDigits: 6 })
+      .replace("K", "k");
     add(svg, "text", { x: x(tick), y: BOTTOM + 14, "text-anchor": "middle" }, text);
   }
   for (const line of lines) {
@@ -159,7 +160,7 @@ for (const link of document.querySelectorAll("a[data-layer]")) {
     const own = sheets.filter((sheet) => sheet.dataset.run === run).flatMap(rowsOf);
     const nameOf = (row) => row.cells[0].textContent;
     const row = own.find((row) => nameOf(row) === layer)
-      ?? own.find((row) => `.${nameOf(row)}`.includes(`.${layer}.`));
+      ?? own.find((row) => nameOf(row).replace(/^params\./, "").startsWith(`${layer}.`));
     if (!row) return;
     const sheet = row.closest(".sheet");
     filter.value = "";
