@@ -19,8 +19,8 @@ EXPLAINS: dict[str, tuple[str, ...]] = {
     "saturated_units": ("vanishing_gradient", "exploding_gradient", *_CUT_OFF),
     "dead_units": ("vanishing_gradient", *_CUT_OFF),
     "vanishing_gradient": _CUT_OFF,
+    "exploding_gradient": ("updates_too_large", "no_gradient", "not_updated", *_UNSTABLE),
     "updates_too_large": ("vanishing_gradient", "no_gradient", "not_updated", *_UNSTABLE),
-    "exploding_gradient": ("no_gradient", "not_updated", *_UNSTABLE),
     "no_gradient": _STALL,
     "always_clipped": ("not_updated", *_STALL),
     "not_updated": _STALL,
@@ -34,6 +34,8 @@ EXPLAINS: dict[str, tuple[str, ...]] = {
 
 Units that a large step has killed and a NaN are never folded in: they outlast their cause.
 """
+_VIOLENT = ("unscaled_input", "exploding_gradient", "updates_too_large", "loss_spike")
+_WRECKAGE = ("nonfinite", "dead_units", "exploding_gradient")
 _SYMPTOMS = ("loss_not_decreasing", "overfitting", "updates_too_small")
 """Their first step is where a long stretch began, so it says nothing about what came first."""
 
@@ -65,10 +67,10 @@ def ranked(findings: Sequence[Finding]) -> list[Finding]:
                 severity=min(root.severity, finding.severity, key=SEVERITIES.index),
                 consequences=(*root.consequences, finding.kind),
             )
-    # What made the run blow up is as bad as the NaN that it ended in, and comes before it.
+    # What threw the run is as bad as the NaN or the dead layer that it ended in, and comes first.
     for i, root in enumerate(roots):
-        if "loss_spike" in EXPLAINS.get(root.kind, ()) and any(
-            later.kind == "nonfinite" and later.severity == "error" for later in roots[i + 1 :]
+        if root.kind in _VIOLENT and any(
+            later.kind in _WRECKAGE and later.severity == "error" for later in roots[i + 1 :]
         ):
             roots[i] = dataclasses.replace(root, severity="error")
     notes = [f for f in findings if f.severity == "info" and f.checked]

@@ -183,6 +183,11 @@ class Evidence:
         return len(sizes) < 4 or bool(sizes[-2:].min() > 1.3 * sizes[: len(sizes) // 2].max())
 
     @cached_property
+    def few_rows(self) -> bool:
+        """Whether a batch is so small that one step's figures are mostly chance."""
+        return bool(trends.typical(self.series("batch/size").values) < 8)
+
+    @cached_property
     def layers(self) -> Layers:
         kinds = ("param", "grad", "update")
         arrays = dict.fromkeys(name for kind in kinds for name in self.run.names(kind))
@@ -192,14 +197,14 @@ class Evidence:
     def progress(self) -> Progress:
         outputs = self.samples("activation")
         spread = outputs.of("spread", [self.layers.output])[:, 0]
-        return Progress(self.series(self.loss_key), self.layers.classes, spread)
+        return Progress(self.series(self.loss_key), self.layers.classes, spread, self.few_rows)
 
-    def input_size(self, layers: list[str]) -> Array:
+    def input_size(self, layers: list[str], at: Array = None) -> Array:
         """Roughly the RMS of each layer's input, at each sample of the gradients.
 
         A weight's gradient is the bias's times the input, so their ratio shows an input that was
         not recorded.
         """
         grads, known = self.samples("grad"), self.layers
-        weights = grads.of("rms", [known.weight.get(layer, "") for layer in layers])
-        return weights / grads.of("rms", [known.bias.get(layer, "") for layer in layers])
+        weights = grads.of("rms", [known.weight.get(layer, "") for layer in layers], at)
+        return weights / grads.of("rms", [known.bias.get(layer, "") for layer in layers], at)

@@ -10,6 +10,7 @@ from gradvitals.core.names import is_bias, layer_of
 from gradvitals.tracking.diagnosis.evidence import Evidence, Samples
 from gradvitals.tracking.diagnosis.finding import Finding
 
+_SMALLER = "Initialise the weights smaller, with a variance near 1/fan_in (2/fan_in for ReLU)."
 _STEADY = 0.7
 """The rank correlation with depth from which a difference between layers is a trend."""
 
@@ -89,12 +90,16 @@ def vanishing_gradient(
 
 
 def exploding_gradient(
-    evidence: Evidence, *, factor: float = 100.0, growth: float = 30.0
+    evidence: Evidence, *, factor: float = 100.0, growth: float = 30.0, output: float = 30.0
 ) -> Finding | None:
     """The gradient grows steadily through the layers, or over time while the loss gets worse."""
     if not len(evidence.series("grad/norm").steps):
         evidence.need("grad")
-    return _along_depth(evidence, factor) or _along_time(evidence, growth)
+    return (
+        _along_depth(evidence, factor)
+        or _at_birth(evidence, output)
+        or _along_time(evidence, growth)
+    )
 
 
 def _along_depth(evidence: Evidence, factor: float) -> Finding | None:
@@ -112,9 +117,38 @@ def _along_depth(evidence: Evidence, factor: float) -> Finding | None:
         "warning",
         f"From the start the gradient is {rise:.2g} times larger at {layers[0]} than at "
         f"{layers[-1]}: it grows {each:.2g} times a layer over {len(layers)} layers.",
-        "Initialise the weights smaller, with a variance near 1/fan_in (2/fan_in for ReLU).",
+        _SMALLER,
         {"factor": rise, "factor_per_layer": each, "layers": len(layers)},
         keys=profile.keys,
+    )
+
+
+def _at_birth(evidence: Evidence, limit: float) -> Finding | None:
+    """A model too shallow to show a trend, whose first output is huge and has nothing to do with the labels."""
+    outputs, layers = evidence.samples("activation"), evidence.layers
+    losses, norms = evidence.series(evidence.loss_key).values, evidence.series("grad/norm").values
+    if not (outputs and len(losses) and len(norms)):
+        return None
+    size, loss = outputs.of("rms", [layers.output])[0, 0], losses[0]
+    # Random outputs have a cross-entropy near their size, and a squared error near its square.
+    unrelated = 0.3 < loss / size < 5 or 0.8 < loss / size**2 < 1.25
+    if not (
+        size > limit and unrelated and norms[0] > 3 * limit and loss > 10 * evidence.progress.chance
+    ):
+        return None
+    sizes = outputs.of("rms", layers.weighted)[0]
+    gains = sizes / np.append(1.0, sizes[:-1])
+    where = [layer for layer, gain in zip(layers.weighted, gains, strict=True) if gain > 3]
+    return Finding(
+        "exploding_gradient",
+        tuple(where),
+        outputs.steps[0],
+        "warning",
+        f"From the start the signal grows on its way through the model, to an output of RMS "
+        f"{size:.3g}, a loss of {loss:.3g} and a gradient norm of {norms[0]:.3g}.",
+        _SMALLER,
+        {"output_rms": size, "loss": loss, "norm": norms[0]},
+        keys=("grad/norm", f"activation/{layers.output}/rms"),
     )
 
 
@@ -176,12 +210,14 @@ def no_gradient(evidence: Evidence, *, samples: float = 5) -> Finding | None:
     # The cut is just after the last layer that it starves.
     layers = list(dict.fromkeys(layer_of(names[i]) for i in lost[::-1]))
     outside = bool(absent[-1, lost].any())
+    # Gradients that come and go show routing, as among experts, where some may wait for long.
+    routed = (absent[:-1] & ~absent[1:]).any() and not evidence.progress.stalled
     fed = np.flatnonzero(~cut[:, lost].all(axis=1))
     return Finding(
         "no_gradient",
         tuple(layers),
         steps[fed[-1] + 1 if len(fed) else 0],
-        "warning",
+        "info" if routed else "warning",
         f"{len(lost)} of {len(names)} parameter arrays are meant to train, but "
         + ("no gradient reaches them." if outside else "their gradient is exactly zero."),
         f"Look after {layers[0]} for a detach, no_grad, stop_gradient, rounding or an unused "

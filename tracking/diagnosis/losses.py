@@ -8,7 +8,6 @@ from gradvitals.core import trends
 from gradvitals.core.names import layer_of
 from gradvitals.tracking.diagnosis.evidence import Evidence, MissingData, Samples
 from gradvitals.tracking.diagnosis.finding import Finding
-from gradvitals.tracking.diagnosis.progress import LONG
 
 _JUMP = 3.0
 
@@ -31,6 +30,8 @@ def first_spike(evidence: Evidence, times: float = 3.0, rise: float = 0.25) -> S
     for place, usual in trends.spikes(loss[settled:], times):
         place += settled
         following = loss[place : place + 7]
+        if loss[place:][-3:].max() > 1000 * max(scale, loss[place]) and loss[-1] > following.max():
+            return None  # It is the foot of a blow-up.
         lasting = len(following) > 2 and trends.typical(following) - usual > rise * scale
         # One hard batch in many is to be expected, but not one worse than before any training.
         if lasting or loss[place] > max(scale, usual + 2 * rise * scale):
@@ -108,35 +109,43 @@ def _first_to_move(evidence: Evidence, step: int) -> tuple[int, str, str, float]
 
 
 def loss_not_decreasing(
-    evidence: Evidence, *, fall: float = 0.02, steps: float = LONG
+    evidence: Evidence, *, steps: float = 200, fall: float = 0.1
 ) -> Finding | None:
     """The loss has stopped, or is rising, while the model is no better than a guess."""
     at, loss = evidence.need_loss()
     progress, third = evidence.progress, len(loss) // 3
-    if len(loss) < 9 or progress.steps < steps / 5:
+    if len(loss) < 9 or progress.steps < min(steps, 20) or progress.fits:
         return None
     whole = trends.change(loss[: max(3, third // 2)], loss[-third:])
-    rising = whole.clear and whole.fall < -0.5 and progress.fall < -0.5 and not progress.fits
+    rising = whole.clear and whole.fall < -0.25 and progress.fall < -0.25
+    # A slow climb counts once it has gone on for long, in both halves of the run.
+    second = trends.change(loss[third : 2 * third], loss[-third:])
+    climbing = whole.clear and second.clear and max(whole.fall, second.fall) < -0.01
+    rising |= climbing and progress.steps >= steps / 2
+    guessing = abs(progress.end / progress.chance - 1) < 0.05
+    waiting = False
     if not rising:
-        lately = trends.change(loss[third : 2 * third], loss[-third:])
-        overall = trends.change(loss[:third], loss[-third:])
-        moving = (lately.fall > fall / 2 and lately.clear) or lately.fall > 5 * fall
-        # The first steps of any run shrink the logits to those of a guess.
-        guessing = abs(progress.end / progress.chance - 1) < 0.05 and not overall.fall > 10 * fall
-        gained = progress.fall > 5 * fall or (overall.fall > fall and overall.clear)
-        if progress.steps < steps or progress.fits or moving or (gained and not guessing):
+        # The first steps of any run bring the output to that of a guess, so they do not count.
+        later = loss[len(loss) // 5 :]
+        lately = trends.change(later[: len(later) // 2], later[len(later) // 2 :])
+        moving = lately.fall > (0 if lately.clear else fall)
+        gained = not guessing and max(progress.fall, whole.fall) > fall
+        if progress.steps < steps / 2 or moving or gained:
             return None
+        # So noisy a loss could hide a fall.
+        unsure = (
+            lately.error > fall / 3 * abs(lately.before) or progress.stirring or evidence.few_rows
+        )
+        warming = len(evidence.rate.steps) > 0 and evidence.warming_up
+        waiting = warming or progress.steps < steps * (5 if unsure else 1)
     return Finding(
         "loss_not_decreasing",
         (),
         at[0],
-        "info" if evidence.warming_up and len(evidence.rate.steps) and not rising else "warning",
+        "info" if waiting else "warning",
         f"The loss went from {progress.start:.4g} to {progress.end:.4g} in {progress.steps} steps"
-        + (
-            f", and a uniform guess scores {progress.chance:.4g}."
-            if abs(progress.end / progress.chance - 1) < 0.05
-            else "."
-        ),
+        + (f", and a uniform guess scores {progress.chance:.4g}." if guessing else ".")
+        + (" It is too early to call that a fault." if waiting else ""),
         "Check the sign of the loss and of the update, then lower the learning rate."
         if rising
         else "Try to overfit one batch. If that works, check that labels still match their inputs.",

@@ -31,7 +31,8 @@ def nonfinite(evidence: Evidence) -> Finding | None:
     for key in ("param/norm", "update/norm"):
         steps, values = evidence.raw(key)
         bad = np.union1d(bad, np.setdiff1d(steps[~np.isfinite(values)], scales.steps))
-    if not len(norms.steps) and (outputs := evidence.samples("activation")):
+    for kind in () if len(norms.steps) else ("activation", "activation_grad"):
+        outputs = evidence.samples(kind)
         bad = np.union1d(bad, outputs.steps[(outputs["nans"] > 0).any(axis=1)])
     bad = np.union1d(bad, np.array([event.step for event in events], np.int64))
     if not len(bad):
@@ -45,7 +46,9 @@ def nonfinite(evidence: Evidence) -> Finding | None:
     if origin.phase is None:
         origin = _traced(evidence, snapshot, in_loss) or origin
     where = [] if origin.module is None else [origin.module or MODEL]
-    where += [layer_of(name) for name in origin.arrays[::-1] if origin.phase != "input"]
+    # A NaN in the loss reaches every gradient, so those that hold it locate nothing.
+    if origin.phase == "optimizer" or (origin.phase is None and not in_loss):
+        where += map(layer_of, origin.arrays[:: 1 if origin.phase else -1])
     what = "The loss" if in_loss else "The gradient" if step in norms.steps else "An array"
     told = str(origin).partition("\n")[0] if origin.phase else f"{what} is not finite"
     lasting = bool(np.isfinite(evidence.broken_at)) or not len(norms.steps) + len(loss.steps)
@@ -182,7 +185,7 @@ def _out_of_range(evidence: Evidence, limit: float) -> Finding | None:
             "precision_underflow",
             tuple(name if kind != "grad" else layer_of(name) for name, kind in hit.items()),
             steps[0],
-            "info" if progress.fits else "warning",
+            "info" if progress.thriving or (progress.fits and len(scales.steps)) else "warning",
             f"{shares['faint']:.0%} of the gradient values are at the very bottom of "
             f"{dtype or 'float16'}'s range, where they keep three bits or less, or become zero.",
             "Scale the loss (torch.amp.GradScaler), or compute in bfloat16.",

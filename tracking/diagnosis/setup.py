@@ -52,7 +52,9 @@ def unscaled_input(
         key, told = f"input/{samples.names[one]}/rms", f"has mean {mean:.3g} and spread {std:.3g}"
         # The model may scale its input itself, which the first layer's output shows.
         out = evidence.samples("activation").of("rms", [first])[:1]
-        large = size > rms and not (out < 0.8).any()
+        # A recurrent layer's output is small in any case, but its gradients show what went in.
+        reached = not cancelled and (evidence.input_size([first])[:1] > size / 3).any()
+        large = size > rms and (reached or not (out < 0.8).any())
         small = 0 < size < least_rms and not (out / size > 1e3).all()
         odd = (small or abs(mean) > offset * std > 0) and progress.slow
     elif cancelled or np.prod(layers.shape(layers.bias.get(first, ""))) < 8:

@@ -23,7 +23,7 @@ def dead_units(
     progress, now = evidence.progress, trends.typical(dead[samples.late])
     limit = min(share, share_if_slow) if progress.stalled else share
     # In a batch of one, half of the units are off by chance, and trained networks are sparse.
-    if progress.thriving or progress.began_trained or _few_rows(evidence):
+    if progress.thriving or progress.began_trained or evidence.few_rows:
         limit = max(limit, 1 - (1 - share) / 4)
     found = np.flatnonzero(now >= limit)
     if not len(found):
@@ -48,8 +48,10 @@ def dead_units(
     )
 
 
-def _few_rows(evidence: Evidence) -> bool:
-    return bool(trends.typical(evidence.series("batch/size").values) < 8)
+def _in_graph(evidence: Evidence, names: list[str]) -> Array:
+    """Which outputs get a gradient. Masks and position tables do not, and may hold anything."""
+    grads = evidence.samples("activation_grad")
+    return np.array([not grads or name in grads.index for name in names], bool)
 
 
 def _zero_share(samples: Samples, names: list[str], at: Array = None) -> Array:
@@ -74,10 +76,14 @@ def _dead_outputs(evidence: Evidence) -> tuple[list[str], Array, list[str]]:
     blank = evidence.samples("param").of("abs_max", source, outputs.steps) == 0
     for i in range(1, len(names)):
         blank[:, i] |= blank[:, i - 1] & (names[i] not in layers.arrays)
-    dead = np.where(blank, np.nan, dead)
+    rectifiers = np.array(["ReLU" in layers.types.get(name, "") for name in names], bool)
+    dead = np.where(blank | ~(rectifiers | _in_graph(evidence, names)), np.nan, dead)
     figures = np.where(trends.typical(before - dead) > 0, "negative", "dead")
     keys = [f"activation/{name}/{figure}" for name, figure in zip(names, figures, strict=True)]
-    return names, np.fmax(dead, before), keys
+    dead = np.fmax(dead, before)
+    # Where the signal has faded, each unit is always on or always off, by the toss of its bias.
+    faded = outputs.of("spread", names) < 0.05 * outputs.of("rms", names)
+    return names, np.where(faded & (dead < 0.95), 0.0, dead), keys
 
 
 def _dead_gradients(evidence: Evidence) -> tuple[list[str], Array, list[str]]:
@@ -122,12 +128,13 @@ def saturated_units(
     bounded &= ~(trends.typical(outputs.of("simplex", names)) > 0)
     bounded &= ~(trends.typical(_zero_share(outputs, names)) > 0.3)
     kinds = [layers.types.get(name, "") for name in names]
+    bounded &= _in_graph(evidence, names)
     bounded |= np.isin(kinds, ("Sigmoid", "Tanh", "Hardsigmoid"))
     left = np.where(signed, *(trends.slope_left(mean, rms, s) for s in (True, False)))
     left = np.where(bounded, left, _slope_after(evidence, names))
     first, now = trends.typical(left[:2]), trends.typical(left[outputs.late])
     born = (first < slope) & (now < 2 * slope) & (not progress.began_trained)
-    grown = (now < slope_later) & (progress.slow or progress.peak > 3 * progress.start > 0)
+    grown = (now < slope_later) & (progress.slow or progress.jumped)
     found = np.flatnonzero(born | (grown & (not progress.thriving)))
     if not len(found):
         return None
@@ -153,19 +160,17 @@ def saturated_units(
 def _slope_after(evidence: Evidence, names: list[str]) -> Array:
     """The slope of an unseen tanh or sigmoid: large values go in, and the next layer gets small ones."""
     outputs, layers = evidence.samples("activation"), evidence.layers
-    after = [layers.outputs[layers.place[name] + 1 :][:1] for name in names]
-    readers = [next(iter(found), "") for found in after]
+    readers = [*layers.outputs[1:], ""][: len(names)]
     direct = [
-        name in layers.weight
-        and reader in layers.weight
-        and not any(map(layers.normalises, [reader]))
+        name in layers.weight and reader in layers.weight
         for name, reader in zip(names, readers, strict=True)
     ]
     size = outputs.of("rms", names)
-    received = trends.typical(evidence.input_size(readers)[:5])
+    received = evidence.input_size(readers, outputs.steps)
     squashed = np.array(direct, bool) & (received < 1.5) & (received > 0.3)
     # For wide normal input, the mean slope of a tanh is the density at zero times two.
-    return np.where(squashed & (size > 3), 0.8 / size, np.nan)
+    slopes = np.where(squashed & (size > 3), 0.8 / size, 1.0)
+    return np.where(np.array(direct, bool), slopes, np.nan)
 
 
 def identical_units(evidence: Evidence, *, share: float = 0.5) -> Finding | None:

@@ -30,7 +30,9 @@ def not_updated(evidence: Evidence, *, samples: float = 3) -> Finding | None:
     # What normalisation leaves of a bias's gradient is rounding error, too small to move it.
     usual = trends.largest(size)
     pulled = usual > 1e-4 * trends.largest(usual)
-    stuck = np.flatnonzero(still & (usual > 0) & (outside | pulled))
+    # A layer that was frozen after earlier training may still hold its last gradient.
+    frozen = (params.of("trainable", names) == 0)[params.late].any(axis=0)
+    stuck = np.flatnonzero(still & (usual > 0) & (outside | pulled) & ~frozen)
     left_out = bool(outside[stuck].any())
     if not len(stuck) or len(grads.steps) < samples:
         return None
@@ -42,6 +44,16 @@ def not_updated(evidence: Evidence, *, samples: float = 3) -> Finding | None:
     if not left_out and len(rates) and rates[-1] > 0 and evidence.warming_up:
         return None
     applied = evidence.series("grad_applied/norm").values
+    groups = [evidence.series(key).values for key in evidence.scalar_keys if key.startswith("lr/")]
+    # An optimizer that holds them and has a rate is making steps that round to nothing.
+    if (
+        "optimized" in params.figures
+        and not left_out
+        and applied.any()
+        and groups
+        and all(map(np.any, groups))
+    ):
+        return None
     if left_out:
         advice = (
             "Give these parameters to the optimizer, or freeze them with requires_grad_(False)."
@@ -51,10 +63,10 @@ def not_updated(evidence: Evidence, *, samples: float = 3) -> Finding | None:
     else:
         advice = "Check their learning rate and the optimizer's mask, and that updates are applied."
     # Outside PyTorch, a zero update is the usual way to freeze a layer.
-    meant = "trainable" not in params.figures and not everything and not evidence.progress.slow
+    meant = "trainable" not in params.figures and not everything and not evidence.progress.stalled
     return Finding(
         "not_updated",
-        tuple(layer_of(names[i]) for i in stuck),
+        tuple(layer_of(names[i]) for i in sorted(stuck, key=lambda i: names[i] not in matrices)),
         grads.steps[0],
         "info" if meant else "error" if everything else "warning",
         f"{len(stuck)} of {len(names)} parameter arrays get a gradient and have never moved"
@@ -99,12 +111,15 @@ def updates_too_large(
     # The large step that a bad batch causes is the batch's fault.
     calm = steps < (spike.step if spike and not spike.rate_rose else np.inf)
     peak = float(trends.largest(level[calm]))
-    jumped = progress.peak - progress.start > 2 * abs(progress.start) and not progress.began_trained
-    jumped |= progress.began_trained and not progress.fits
+    # A trained model's loss is near zero, and triples at no cost.
+    jumped = not progress.fits if progress.began_trained else progress.jumped
     if progress.steps:
         hurt = jumped or progress.stalled or bool(np.isfinite(evidence.broken_at))
         large = (peak >= ratio and hurt) or (lasting >= lasting_ratio and progress.stalled)
-        large |= peak >= 3 * ratio and progress.slow and len(names) > 1
+        if len(names) > 1 and progress.steps >= LONG / 2:
+            large |= (
+                peak >= 3 * ratio and progress.slow or peak >= 5 * ratio and progress.fall < 0.7
+            )
     else:
         large = (peak >= 5 * ratio and len(names) > 1) or (lasting >= ratio and len(steps) >= 10)
     if not large:
@@ -147,6 +162,8 @@ def updates_too_small(
 ) -> Finding | None:
     """Even the fastest layer moves too little to get anywhere, and the model has yet to learn."""
     pace, progress = _pace(evidence), evidence.progress
+    if not pace and not progress.steps:
+        return None
     if progress.fits or not progress.steps:
         # Fine-tuning is this slow by design, and without a loss it cannot be ruled out.
         limit = 0.0 if progress.thriving else ratio / 100
@@ -154,8 +171,10 @@ def updates_too_small(
         limit = max(ratio, ratio_if_stalled)
     else:
         limit = ratio * (3 if progress.slow else 1) * (not progress.fall > 0.25)
-    if not 0 < pace < limit or evidence.length < 20 or evidence.warming_up:
+    pulled = (evidence.series("grad/norm").values > 0).any()
+    if not pace < limit or not (pace or pulled) or evidence.length < 20 or evidence.warming_up:
         return None
+    more = f" about {10 ** round(np.log10(3e-3 / pace)):g} times" if pace else ""
     return Finding(
         "updates_too_small",
         (),
@@ -167,7 +186,7 @@ def updates_too_small(
             f" The loss went from {progress.start:.4g} to {progress.end:.4g}."
             * (progress.steps > 0)
         ),
-        f"Raise the learning rate{_rate(evidence)} about {10 ** round(np.log10(3e-3 / pace)):g} times.",
+        f"Raise the learning rate{_rate(evidence)}{more}.",
         {"ratio": pace},
         keys=("update/ratio", *filter(None, [evidence.loss_key])),
     )

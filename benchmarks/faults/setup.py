@@ -1,0 +1,50 @@
+"""Everything that describes one training run, but for its seed."""
+
+import dataclasses
+
+
+@dataclasses.dataclass(frozen=True)
+class Setup:
+    framework: str = "torch"
+    data: str = "digits"
+    examples: int | None = None
+    """How many training examples to keep."""
+    input_scale: float = 1.0
+    standardise: bool = True
+    label_noise: float = 0.0
+    """The share of training labels that are replaced, once, by random ones."""
+
+    model: str = "mlp"
+    depth: int = 2
+    width: int = 32
+    activation: str = "relu"
+    functional: bool = False
+    """Whether the activation is a function, which no hook sees, and not a module."""
+    norm: str = ""
+    dropout: float = 0.0
+    init: str = ""
+    """`he`, or the framework's default."""
+    gain: float = 1.0
+    """A factor on the initial hidden weights."""
+    change: str = ""
+    """A further change to the model or the loop, by the name that the trainers know it under."""
+    at: str = ""
+    """The layer that the change applies to."""
+    amount: float = 0.0
+
+    optimizer: str = "adam"
+    rate: float = 3e-3
+    schedule: str = ""
+    clip: float | None = None
+    accumulate: int = 1
+    precision: str = ""
+    """`float16` or `bfloat16` autocast, `scaled` float16, or bfloat16 `weights`."""
+    loss_factor: float = 1.0
+    pretrain: int = 0
+    """Steps of Adam that come before the watched ones."""
+    steps: int = 200
+    batch: int | None = 32
+    activations: bool = True
+
+    def but(self, **changes):
+        return dataclasses.replace(self, **changes)

@@ -1,0 +1,99 @@
+"""Train a setup in PyTorch, under `gradvitals.watch`."""
+
+import itertools
+
+import torch
+from torch import nn
+
+import gradvitals as gv
+from benchmarks.faults import data as datasets
+from benchmarks.faults.torch_models import alter, build
+
+_OPTIMIZERS = {
+    "adam": torch.optim.Adam,
+    "adamw": torch.optim.AdamW,
+    "rmsprop": torch.optim.RMSprop,
+    "sgd": torch.optim.SGD,
+    "momentum": lambda params, lr: torch.optim.SGD(params, lr, momentum=0.9),
+}
+_AUTOCAST = {"float16": torch.float16, "scaled": torch.float16, "bfloat16": torch.bfloat16}
+
+
+def _loss(model, setup, x, y, honest=False):
+    """The loss that is trained on, or the `honest` one that twins are compared by."""
+    x, y, dtype = torch.as_tensor(x), torch.as_tensor(y), _AUTOCAST.get(setup.precision)
+    if setup.precision == "weights" and x.is_floating_point():
+        x = x.bfloat16()
+    with torch.autocast("cpu", dtype, enabled=dtype is not None):
+        out = model(x)
+    out = getattr(out, "logits", out).float()
+    if y.is_floating_point():
+        return nn.functional.mse_loss(out, y)
+    out, y = out.flatten(0, -2), y.flatten()
+    if setup.change == "probabilities" or (setup.change == "softmax" and honest):
+        return nn.functional.nll_loss(out.clamp_min(1e-30).log(), y)
+    if setup.change == "naive logarithm":
+        return -(nn.functional.one_hot(y, out.shape[1]) * out.softmax(-1).log()).sum(-1).mean()
+    return nn.functional.cross_entropy(out, y)
+
+
+def _optimizer(model, setup):
+    inside = set(model.get_submodule(setup.at).parameters()) if setup.at else set()
+    params = [p for p in model.parameters() if p.requires_grad]
+    groups = [{"params": [p for p in params if p not in inside]}]
+    if setup.change == "own rate":
+        groups.append({"params": [p for p in params if p in inside], "lr": setup.amount})
+    elif setup.change != "left out":
+        groups = [{"params": params}]
+    return _OPTIMIZERS[setup.optimizer](groups, lr=setup.rate)
+
+
+@torch.no_grad()
+def _validate(model, setup, data, honest=False):
+    loss = _loss(model.eval(), setup, data.held_x, data.held_y, honest).item()
+    model.train()
+    return loss
+
+
+def train(setup, seed, folder):
+    """Record a run. The result is its last validation loss."""
+    torch.manual_seed(seed)
+    data = datasets.load(setup)
+    model = build(setup, data)
+    if setup.pretrain:
+        adam = torch.optim.Adam(model.parameters(), 1e-2)
+        for batch in itertools.islice(datasets.batches(setup, data, seed + 100), setup.pretrain):
+            adam.zero_grad()
+            _loss(model, setup, *batch).backward()
+            adam.step()
+    alter(model, setup)
+    if setup.precision == "weights":
+        model.bfloat16()
+    optimizer, batches = _optimizer(model, setup), datasets.batches(setup, data, seed)
+    schedule = torch.optim.lr_scheduler.LambdaLR(
+        optimizer, lambda s: datasets.rate_factor(setup, s)
+    )
+    scaler = torch.amp.GradScaler("cpu", 2.0**24, enabled=setup.precision == "scaled")
+    options = {"scaler": scaler} if scaler.is_enabled() else {}
+    sign = -1 if setup.change == "ascent" else 1
+    with gv.watch(
+        model, optimizer, folder, activations=setup.activations, diagnose=False, **options
+    ) as monitor:
+        for step in range(setup.steps):
+            if setup.change == "damaged weights" and step == setup.steps * 4 // 5:
+                model.get_submodule(setup.at).weight.data.normal_(0, setup.amount)
+            if setup.change != "never zeroed":
+                optimizer.zero_grad()
+            for _ in range(setup.accumulate):
+                loss = _loss(model, setup, *next(batches))
+                scaler.scale(loss * (sign * setup.loss_factor / setup.accumulate)).backward()
+                monitor.log({"loss": loss})
+            if setup.clip is not None:
+                scaler.unscale_(optimizer)
+                nn.utils.clip_grad_norm_(model.parameters(), setup.clip)
+            scaler.step(optimizer)
+            scaler.update()
+            schedule.step()
+            if step % max(setup.steps // 20, 10) == 0:
+                monitor.log({"val_loss": _validate(model, setup, data)}, step=step)
+    return _validate(model, setup, data, honest=True)

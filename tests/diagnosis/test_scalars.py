@@ -1,0 +1,80 @@
+"""Rules that need no more than logged numbers."""
+
+import numpy as np
+import pytest
+
+import gradvitals as gv
+from tests.diagnosis.helpers import falling, kinds, logged
+
+
+@pytest.mark.parametrize(
+    ("train", "held"),
+    [
+        ("loss", "val_loss"),
+        ("train/loss", "eval_loss"),
+        ("train_loss_step", "val/loss"),
+        ("Loss/train", "Loss/test"),
+    ],
+)
+def test_overfitting_is_found_under_the_usual_names(tmp_path, train, held):
+    curve = {step: 1 + ((step - 100) / 150) ** 2 for step in range(0, 300, 20)}
+    series = {train: falling(300), held: curve, "loss_scale": [8.0] * 300}
+    (finding,) = gv.diagnose(logged(tmp_path, **series)).problems
+    assert (finding.kind, finding.keys) == ("overfitting", (held, train))
+    assert abs(finding.step - 100) <= 20
+
+
+def test_one_bad_evaluation_is_not_overfitting(tmp_path):
+    curve = {step: 0.5 + 100 / (step + 100) for step in range(0, 300, 20)} | {280: 2.0}
+    assert kinds(logged(tmp_path, loss=falling(300), val_loss=curve)) == []
+
+
+@pytest.mark.parametrize("offset", [0.0, -5.0])
+def test_a_spike_is_found_at_its_step(tmp_path, offset):
+    loss = falling(400) + offset
+    loss[300:306] += 3
+    (finding,) = gv.diagnose(logged(tmp_path, loss=loss)).problems
+    assert (finding.kind, finding.step) == ("loss_spike", 300)
+
+
+def test_the_heavy_tail_of_a_small_loss_is_no_spike(tmp_path):
+    noise = np.random.default_rng(0).lognormal(0, 1, 3000)
+    loss = 2.3 * np.exp(-np.arange(3000) / 100) + 0.01 * noise
+    assert kinds(logged(tmp_path, loss=loss)) == []
+
+
+@pytest.mark.parametrize(
+    ("level", "steps", "expected"),
+    [(2.3, 400, ["loss_not_decreasing"]), (2.3, 60, []), (0.01, 400, [])],
+)
+def test_a_flat_loss_is_a_fault_if_it_is_high_and_has_had_time(tmp_path, level, steps, expected):
+    loss = level * (1 + 0.01 * np.random.default_rng(0).normal(size=steps))
+    assert kinds(logged(tmp_path, loss=loss)) == expected
+
+
+@pytest.mark.parametrize(("scale", "expected"), [(1024.0, []), (1.0, ["nonfinite"])])
+def test_a_scalers_overflow_is_routine_until_the_scale_is_spent(tmp_path, scale, expected):
+    norms = np.where(np.arange(40) % 13 == 0, np.inf, 1.0)
+    series = {"grad/norm": norms, "loss_scale": [scale] * 40, "skipped": np.isinf(norms)}
+    assert kinds(logged(tmp_path, loss=falling(40), **series)) == expected
+
+
+def test_a_blow_up_comes_before_the_nan_that_it_ends_in(tmp_path):
+    growth = np.concatenate([np.ones(30), 10.0 ** np.arange(1, 9), np.full(5, np.nan)])
+    found = gv.diagnose(logged(tmp_path, loss=growth, **{"grad/norm": growth})).problems
+    assert [(f.kind, f.severity) for f in found] == [
+        ("exploding_gradient", "error"),
+        ("nonfinite", "error"),
+    ]
+    assert found[0].step in (30, 31) and found[1].step == 38
+
+
+def test_replicas_that_differ_are_named(tmp_path):
+    with gv.Monitor(tmp_path, diagnose=False) as monitor:
+        for step in range(4):
+            monitor.log({"replica/drift": float(step >= 2)}, step=step)
+            if step == 2:
+                monitor.note("replica_drift", {"arrays": ["fc.weight"]}, step=step)
+    (finding,) = gv.diagnose(tmp_path).problems
+    assert (finding.kind, finding.where, finding.step) == ("replica_drift", ("fc",), 2)
+    assert kinds(gv.load(tmp_path, until=1)) == []
