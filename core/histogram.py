@@ -179,7 +179,7 @@ def shifted(tally: Array, factor: float) -> Array:
     side = np.clip(np.arange(_SIDE) + shift, 0, _SIDE - 1)
     target = np.concatenate([_SIDE - 1 - side[::-1], _SIDE + side, np.arange(BINS, SLOTS)])
     moved = np.zeros_like(tally)
-    np.add.at(moved, (..., target), tally)
+    np.add.at(moved.T, target, tally.T)
     return moved
 
 

@@ -45,7 +45,8 @@ class Origin:
     @classmethod
     def from_dict(cls, fields: Mapping[str, Any]) -> "Origin":
         known = {f.name: fields[f.name] for f in dataclasses.fields(cls) if f.name in fields}
-        return cls(**{k: tuple(v) if isinstance(v, list) else v for k, v in known.items()})
+        tuples: dict[str, Any] = {k: tuple(v) for k, v in known.items() if isinstance(v, list)}
+        return cls(**known | tuples)
 
     def __str__(self) -> str:
         if self.phase is None and self.module is None and self.step is None and self.detail:

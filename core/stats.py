@@ -23,14 +23,6 @@ def _plain(x: Array) -> Array:
     return x[()] if isinstance(x, np.ndarray) else x
 
 
-def _count(limbs: slice, doc: str) -> Any:
-    return property(lambda s: counts.exact(s.packed[..., limbs], backend_of(s.packed)), doc=doc)
-
-
-def _value(column: int, doc: str) -> Any:
-    return property(lambda s: _plain(s.packed[..., column]), doc=doc)
-
-
 class Stats(NamedTuple):
     """What an array holds. The moments describe its finite values, and are NaN if it has none.
 
@@ -40,16 +32,55 @@ class Stats(NamedTuple):
 
     packed: Array
 
-    size = _count(moments.SIZE, "The number of values, finite or not.")
-    nans = _count(moments.NANS, "The number of NaNs.")
-    infs = _count(moments.INFS, "The number of infinities, of either sign.")
-    zeros = _count(moments.ZEROS, "The number of zeros.")
-    mean = _value(moments.MEAN, "The mean.")
-    std = _value(moments.STD, "The population's standard deviation.")
-    min = _value(moments.MIN, "The smallest value.")
-    max = _value(moments.MAX, "The largest value.")
-    abs_mean = _value(moments.ABS_MEAN, "The mean magnitude.")
-    rms = _value(moments.RMS, "The root mean square.")
+    @property
+    def size(self) -> Array:
+        """The number of values, finite or not."""
+        return self._count(moments.SIZE)
+
+    @property
+    def nans(self) -> Array:
+        """The number of NaNs."""
+        return self._count(moments.NANS)
+
+    @property
+    def infs(self) -> Array:
+        """The number of infinities, of either sign."""
+        return self._count(moments.INFS)
+
+    @property
+    def zeros(self) -> Array:
+        """The number of zeros."""
+        return self._count(moments.ZEROS)
+
+    @property
+    def mean(self) -> Array:
+        """The mean."""
+        return _plain(self.packed[..., moments.MEAN])
+
+    @property
+    def std(self) -> Array:
+        """The population's standard deviation."""
+        return _plain(self.packed[..., moments.STD])
+
+    @property
+    def min(self) -> Array:
+        """The smallest value."""
+        return _plain(self.packed[..., moments.MIN])
+
+    @property
+    def max(self) -> Array:
+        """The largest value."""
+        return _plain(self.packed[..., moments.MAX])
+
+    @property
+    def abs_mean(self) -> Array:
+        """The mean magnitude."""
+        return _plain(self.packed[..., moments.ABS_MEAN])
+
+    @property
+    def rms(self) -> Array:
+        """The root mean square."""
+        return _plain(self.packed[..., moments.RMS])
 
     @property
     def abs_max(self) -> Array:
@@ -84,6 +115,9 @@ class Stats(NamedTuple):
         """The figures as Python numbers. This waits for the device."""
         host = self.to_host()
         return {field: getattr(host, field).tolist() for field in FIELDS}
+
+    def _count(self, limbs: slice) -> Array:
+        return counts.exact(self.packed[..., limbs], backend_of(self.packed))
 
     def __repr__(self) -> str:
         if getattr(self.packed, "shape", None) != (moments.WIDTH,) or not visible(self.packed):

@@ -67,7 +67,7 @@ def flatten(
             f"a {type(tree).__name__} is not a tree of arrays: pass an array, "
             "dicts, lists and tuples of arrays, a JAX pytree or a torch module"
         )
-    walk = _Walk()
+    walk = Walk()
     build = walk.visit(tree, "")
     if len(set(walk.names)) < len(walk.names):
         twice = [name for name, count in Counter(walk.names).items() if count > 1]
@@ -98,7 +98,9 @@ def _built(build: _Build | str | None, node: Any, new: Mapping[str, Array]) -> A
     return new.get(build, node) if isinstance(build, str) else build(new)
 
 
-class _Walk:
+class Walk:
+    """One pass over a tree."""
+
     def __init__(self) -> None:
         self.names: list[str] = []
         self.arrays: list[Array] = []

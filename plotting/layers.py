@@ -51,7 +51,7 @@ def sheets(runs: Mapping[str, Run]) -> list[Sheet]:
             if tables:
                 step = max(int(run.steps(kind)[-1]) for kind in tables)
                 title = f"{name}: {group.lower()}" if len(runs) > 1 else group
-                grids = Overview(title, step, tables)._grids()
+                grids = Overview(title, step, tables).grids()
                 found += [Sheet(title, grid, group, name, f"at step {step:,}") for grid in grids]
     return found
 

@@ -17,7 +17,7 @@ from gradvitals.tracking.comparison import Comparison, tables
 from gradvitals.tracking.diagnosis.finding import Finding
 from gradvitals.tracking.run import Run
 from gradvitals.tracking.sinks.files import replacing
-from gradvitals.tracking.store import FILE
+from gradvitals.tracking.store import belongs_to_a_run
 from gradvitals.tracking.tables import Grid
 from gradvitals.tracking.terminal import number, printable
 
@@ -96,7 +96,7 @@ def checked(path: str | os.PathLike[str]) -> Path:
     target = Path(path).expanduser()
     if target.is_dir():
         raise IsADirectoryError(f"{target} is a folder: pass a file, such as report.html")
-    if target.resolve().name.partition("-")[0] in (FILE, "writer.lock"):
+    if belongs_to_a_run(target):
         raise ValueError(f"{target} is part of a run: pass another file, such as report.html")
     return target
 

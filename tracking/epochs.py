@@ -52,7 +52,7 @@ class EpochTable(Shown):
         number_, first, last = self.epoch
         return f"Epoch {number_}: steps {first} to {last}, {self.samples} sampled"
 
-    def _grids(self) -> list[Grid]:
+    def grids(self) -> list[Grid]:
         head = ["", "", "mean ± std", "min", "max", "Δ mean", "Δ std", "grad/weight"]
         weights, biases = Grid(["weights", *head[1:]], left=2), Grid(["biases", *head[1:]], left=2)
         outputs = dict.fromkeys(n for kind in list(KINDS)[2:] for n in self.rows.get(kind, {}))

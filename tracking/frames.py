@@ -6,7 +6,7 @@ import math
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -110,7 +110,7 @@ class Frames:
 
     def _select(
         self, what: str, layout: Layout, ids: Array, budget: int = _BATCH_BYTES
-    ) -> Iterator[Sequence[bytes]]:
+    ) -> Iterator[Sequence[Any]]:
         width = 16 if layout.form == store.HISTOGRAMS else max(len(layout.columns), 1)
         batch = max(1, budget // (8 * width * len(layout.names) + 64))
         query = f"SELECT {what} FROM json_each(?) AS j CROSS JOIN frames ON frames.id = j.value"

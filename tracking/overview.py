@@ -52,7 +52,7 @@ class Overview(Shown):
     def _title(self) -> str:
         return self.title
 
-    def _grids(self) -> list[Grid]:
+    def grids(self) -> list[Grid]:
         changes = "grad" in self.tables or "update" in self.tables
         values = Grid(["last value of", ""])
         for key, value in self.scalars.items():

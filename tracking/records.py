@@ -216,7 +216,9 @@ def _table(parts: Sequence[Measurement], place: Mapping[str, int]) -> Table:
     records, extras = [], []
     for part in parts:
         seen = stats.rescaled(Stats(np.asarray(part.stats, np.float64)), _unscale(part))
-        extra = dict(zip(part.columns, part.extras.T, strict=True)) if part.columns else {}
+        extra = (
+            dict(zip(part.columns, part.extras.T, strict=True)) if part.extras is not None else {}
+        )
         if part.sizes is not None:
             extra["estimated"] = seen.size < part.sizes
             seen = stats.extrapolated(seen, np.array(part.sizes))

@@ -4,9 +4,10 @@ import itertools
 import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 import numpy as np
+from numpy.typing import NDArray
 
 from gradvitals.core.backend import Array
 from gradvitals.core.errors import require, suggestion
@@ -22,6 +23,7 @@ if TYPE_CHECKING:
     from gradvitals.tracking.epochs import EpochTable
     from gradvitals.tracking.overview import Overview
 
+Steps: TypeAlias = Sequence[int] | NDArray[Any] | None
 _ACCUMULATED = ("grad/norm", "micro_batches")
 
 
@@ -148,14 +150,14 @@ class Run:
         frames = self._frames.read(self._frames.of(TABLE, kind), lambda s: s == earlier[-1])
         return list(frames)[-1].table()
 
-    def tables(self, kind: str, steps: Sequence[int] | None = None) -> Iterator[tuple[int, Table]]:
+    def tables(self, kind: str, steps: Steps = None) -> Iterator[tuple[int, Table]]:
         """Each sample of a kind, or those at some steps, read one at a time."""
         keep = None if steps is None else lambda s: np.isin(s, steps)
         frames = self._frames.read(self._frames.of(TABLE, kind), keep)
         for step, group in itertools.groupby(frames, lambda frame: frame.step):
             yield step, list(group)[-1].table()
 
-    def history(self, kind: str, *figures: str, steps: Sequence[int] | None = None) -> History:
+    def history(self, kind: str, *figures: str, steps: Steps = None) -> History:
         """Some figures of every array of a kind, at every sample or at those of some steps."""
         found, names, columns = self._sampled(kind), self.names(kind), self.columns(kind)
         if wrong := [figure for figure in figures if figure not in columns]:
@@ -179,9 +181,7 @@ class Run:
                     matrices[figure][cells] = block.reshape(-1, span, height)[:, column - first]
         return History(found, names, matrices, present)
 
-    def histograms(
-        self, kind: str, name: str | None = None, steps: Sequence[int] | None = None
-    ) -> Series:
+    def histograms(self, kind: str, name: str | None = None, steps: Steps = None) -> Series:
         """The tallies of one array at each sample, or of all the arrays of a kind together.
 
         A row is the bins of `gradvitals.core.histogram.EDGES`, then zeros, NaNs, infs, and the
@@ -230,9 +230,7 @@ class Run:
 
         return epoch_table(self, epoch)
 
-    def snapshots(
-        self, steps: Sequence[int] | None = None, *, histograms: bool = True
-    ) -> Iterator[Snapshot]:
+    def snapshots(self, steps: Steps = None, *, histograms: bool = True) -> Iterator[Snapshot]:
         """Each step's records, or those of some steps, read one at a time."""
         events: dict[int, list[Event]] = {}
         for event in self.events():

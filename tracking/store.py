@@ -15,7 +15,7 @@ from typing import Any
 from gradvitals.tracking.records import Snapshot
 
 FORMAT = 1
-FILE = "run.db"
+FILE, _LOCK = "run.db", "writer.lock"
 SCALARS, TABLE, HISTOGRAMS = "scalars", "table", "histograms"
 _APPLICATION = 0x4756_5431
 
@@ -77,6 +77,11 @@ def reading(folder: Path) -> Iterator[sqlite3.Connection]:
         raise RunError(
             f"{file} cannot be read as a run ({error}): if it is a copy, copy the folder again"
         ) from error
+
+
+def belongs_to_a_run(path: Path) -> bool:
+    """Whether a file has the name of a run's store or lock, or of SQLite's journal for one."""
+    return path.resolve().name.partition("-")[0] in (FILE, _LOCK)
 
 
 def _why_no_run(folder: Path) -> str:
@@ -186,7 +191,7 @@ def _create(file: Path) -> None:
 
 def _lock(folder: Path) -> sqlite3.Connection:
     """Hold an empty database's lock, which ends with the process and passes to no child."""
-    lock = sqlite3.connect(folder / "writer.lock", 0, isolation_level=None, check_same_thread=False)
+    lock = sqlite3.connect(folder / _LOCK, 0, isolation_level=None, check_same_thread=False)
     try:
         lock.execute("PRAGMA journal_mode = OFF")
         lock.execute("BEGIN EXCLUSIVE")

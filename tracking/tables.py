@@ -54,7 +54,7 @@ class Shown:
     def _title(self) -> str:
         raise NotImplementedError
 
-    def _grids(self) -> list[Grid]:
+    def grids(self) -> list[Grid]:
         raise NotImplementedError
 
     def show(self) -> None:
@@ -62,12 +62,12 @@ class Shown:
         console().print(self)
 
     def __rich__(self) -> RenderableType:
-        return Group(plain(self._title(), "bold"), *self._grids())
+        return Group(plain(self._title(), "bold"), *self.grids())
 
     def __repr__(self) -> str:
         console(text := io.StringIO()).print(self)
         return "\n".join(line.rstrip() for line in text.getvalue().rstrip().splitlines())
 
     def _repr_html_(self) -> str:
-        grids = "".join(grid.html() for grid in self._grids())
+        grids = "".join(grid.html() for grid in self.grids())
         return f"<p><b>{html.escape(self._title())}</b></p>{grids}"

@@ -187,8 +187,8 @@ class Writer:
         used = 0
         for item in reversed(self.timeline.unsaved):
             if isinstance(item, Snapshot):
-                arrays = [*item.tables.values(), *item.histograms.values()]
-                used += 1000 + sum(part.data.nbytes for part in arrays)
+                used += 1000 + sum(table.data.nbytes for table in item.tables.values())
+                used += sum(tallies.data.nbytes for tallies in item.histograms.values())
             if isinstance(item, Cut) or used < _MOST_UNSAVED_BYTES:
                 kept.append(item)
             else:

@@ -143,7 +143,7 @@ class Watcher(Monitor):
             return self._safely(functools.partial(method, lane))
 
         # A compiled optimizer step would otherwise trace the hooks.
-        eager = torch.compiler.disable
+        eager: Callable[..., Any] = torch.compiler.disable
         self._hooks.add(lane.optimizer.register_step_pre_hook(eager(bound(self._before_step))))
         self._hooks.add(lane.optimizer.register_step_post_hook(eager(bound(self._after_step))))
         return BackwardListener(bound(self._backward_began), bound(self._backward_ended))

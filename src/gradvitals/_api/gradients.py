@@ -5,14 +5,14 @@ from typing import Any
 
 from gradvitals.core.backend import loaded_class
 from gradvitals.core.stats import Summary, summarize
-from gradvitals.core.tree import _Walk, flatten
+from gradvitals.core.tree import Walk, flatten
 from gradvitals.plotting.flow import Flow
 from gradvitals.tracking.monitor import Monitor
 from gradvitals.tracking.records import Table
 from gradvitals.tracking.run import Run, as_run
 
 
-class _WalkWithGaps(_Walk):
+class _Gaps(Walk):
     """Also names the None leaves, each in its place."""
 
     _in_module = False
@@ -45,7 +45,7 @@ def gather(source: Any, step: int | None, epoch: int | None) -> Flow:
         if isinstance(x, loaded_class("torch.nn", "Parameter")):
             grads[name] = x.grad
             frozen |= set() if x.requires_grad else {name}
-    walk = _WalkWithGaps()
+    walk = _Gaps()
     walk.visit(source, "")
     # An iterator has been used up by now, and has no gaps to find.
     names = walk.names or leaves.names

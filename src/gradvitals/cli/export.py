@@ -12,7 +12,7 @@ from gradvitals.tracking.run import Run
 from gradvitals.tracking.sinks.files import replacing
 from gradvitals.tracking.sinks.rows import Row, column, csv_header, csv_line, json_line
 from gradvitals.tracking.sinks.selection import KeyFilter, covers
-from gradvitals.tracking.store import FILE
+from gradvitals.tracking.store import FILE, belongs_to_a_run
 
 HELP = "write a run as CSV or JSON Lines"
 EXAMPLES = (
@@ -69,10 +69,7 @@ def run(args: argparse.Namespace) -> int:
 
 def _check_output(path: Path, source: Run) -> None:
     target = path.resolve()
-    store = source.folder / FILE
-    # SQLite keeps its journal under the store's name with an ending.
-    named = target.name.partition("-")[0] in (FILE, "writer.lock")
-    if named or (path.exists() and path.samefile(store)):
+    if belongs_to_a_run(path) or (path.exists() and path.samefile(source.folder / FILE)):
         raise ValueError(f"{path} is part of a run: pass another file to -o")
     if path.is_dir():
         raise IsADirectoryError(f"{path} is a folder: pass a file to -o")

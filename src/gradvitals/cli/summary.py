@@ -9,6 +9,7 @@ from rich.progress import track
 from gradvitals._api.comparing import open_checkpoint
 from gradvitals.core.backend import HOST
 from gradvitals.core.stats import Summary, stats
+from gradvitals.tracking.epochs import EpochTable
 from gradvitals.tracking.overview import Overview
 from gradvitals.tracking.records import Table
 from gradvitals.tracking.run import Run
@@ -33,6 +34,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
+    shown: Overview | EpochTable
     if _is_checkpoint(args.source):
         if args.step is not None or args.epoch is not None:
             raise ValueError("a checkpoint has no steps or epochs: drop --step and --epoch")
