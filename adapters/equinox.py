@@ -56,10 +56,10 @@ class _Equinox(Library):
             # JAX would hand the dict back sorted, and the model may loop over it.
             rebuilt = {key: rebuilt[key] for key in node}
         if is_layer:
-            cls = type(node)
+            fields: Any = vars(rebuilt)
             for field in _KEPT:
-                vars(rebuilt).setdefault(field, getattr(cls, field, None))
-            vars(rebuilt)["__annotations__"] = _Note(gradvitals=Tag(name, self.shape(node)))
+                fields.setdefault(field, getattr(type(node), field, None))
+            fields["__annotations__"] = _Note(gradvitals=Tag(name, self.shape(node)))
         return rebuilt
 
     def _untagged(self, tree: Any) -> Any:

@@ -74,7 +74,8 @@ class _Nnx(Library):
         return super().children(node)
 
     def tag_of(self, module: Any) -> Tag | None:
-        return vars(module).get(_TAG)
+        tag: Tag | None = vars(module).get(_TAG)
+        return tag
 
     def run_tagged(self, module: Any, name: str, run: Callable[[Any], Any]) -> Any:
         # These modules change their own state, so the tags go on them and not on a copy.

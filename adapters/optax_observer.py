@@ -92,8 +92,10 @@ class Observer:
         def record() -> tuple[Array, Array]:
             return self._record(layout, state, scalars, _arrays(params), given, changes)
 
-        books = record() if emitted is None else lax.cond(emitted, record, lambda: state[1:3])
-        return updates, ObserveState(inner, *books, accumulated)
+        log, samples = (
+            record() if emitted is None else lax.cond(emitted, record, lambda: state[1:3])
+        )
+        return updates, ObserveState(inner, log, samples, accumulated)
 
     def _layout(self, names: list[str], scalars: Arrays) -> Layout:
         chosen = select(sorted(names), self.include, self.exclude, check=False)
@@ -191,7 +193,7 @@ def _leaves(tree: Any) -> Leaves:
     return flatten(tree.fast if isinstance(tree, optax.LookaheadParams) else tree)
 
 
-def _arrays(tree: Any) -> dict[str, Array]:
+def _arrays(tree: Any) -> Arrays:
     found = _leaves(tree).as_dict()
     return {name: lax.stop_gradient(jnp.asarray(found[name])) for name in sorted(found)}
 

@@ -76,14 +76,20 @@ def allowance(noise: Noise, eps: float, scale: float, size: int) -> float:
 
 
 def kink_share(reference: Array, candidate: Array, gradient: Array) -> float:
-    """The share of a gradient's norm at places where only one of two activations is zero.
+    """The share of a gradient's norm at places where only one of two ReLU outputs is zero.
 
     Rounding can put a value on either side of a ReLU's kink. The forward pass hardly notices,
     but that place's whole gradient then passes on one side and not on the other.
     """
     backend = backend_of(gradient)
-    flipped = (reference == 0) != (candidate == 0)
-    if not backend.xp.any(flipped):
+    xp = backend.xp
+    if backend.is_complex(reference) or backend.is_complex(candidate):
+        return 0.0
+    a, b = backend.promote(reference), backend.promote(candidate)
+    # A GELU or a softmax also ends in zero on one side first, but smoothly: from below, or by
+    # underflow.
+    flipped = (xp.minimum(a, b) == 0) & (xp.maximum(a, b) > EPS32**4)
+    if not xp.any(flipped) or xp.any(a < 0):
         return 0.0
     whole = rms(gradient)
-    return rms(backend.xp.where(flipped, backend.promote(gradient), 0.0)) / whole if whole else 0.0
+    return rms(xp.where(flipped, backend.promote(gradient), 0.0)) / whole if whole else 0.0

@@ -147,6 +147,7 @@ def main():
         for phase in ("forward", "backward"):
             checks = [c for c in result.checks if c.phase == phase and c.tolerance]
             worst = max(checks, key=lambda c: c.rel_l2 / c.tolerance)
+            print(f"Widest {phase} tolerance: {max(c.tolerance for c in checks):.3g}")
             print(f"Closest {phase}: {worst.layer}, {worst.what}: {worst.evidence}")
         result.assert_close()
 

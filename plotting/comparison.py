@@ -27,8 +27,10 @@ def _size(check: Check) -> float:
 def _layers(checks: Sequence[Check], phase: str) -> dict[str, Check]:
     """Each layer's first failure, or else the check that is nearest its tolerance."""
 
-    def urgency(check: Check) -> tuple[bool, float]:
-        return not check.ok, check.rel_l2 / check.tolerance if check.ok and check.tolerance else 0
+    def urgency(check: Check) -> tuple[bool, float, float]:
+        if check.ok and check.tolerance:
+            return False, check.rel_l2 / check.tolerance, check.tolerance
+        return not check.ok, 0, 0
 
     found: dict[str, Check] = {}
     for check in checks:

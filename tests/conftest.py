@@ -9,7 +9,22 @@ if "PYTEST_XDIST_WORKER" in os.environ:
 
 import pytest
 
-REQUIRED = ["array_api_strict", "equinox", "flax", "jax", "lightning", "optax", "pandas", "playwright", "sklearn", "tensorboard", "torch", "torchmetrics", "transformers", "wandb"]
+REQUIRED = [
+    "array_api_strict",
+    "equinox",
+    "flax",
+    "jax",
+    "lightning",
+    "optax",
+    "pandas",
+    "playwright",
+    "sklearn",
+    "tensorboard",
+    "torch",
+    "torchmetrics",
+    "transformers",
+    "wandb",
+]
 
 
 def pytest_sessionstart():

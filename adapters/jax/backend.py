@@ -186,7 +186,7 @@ class JaxBackend(Backend):
         if _on_one_device([x]):
             *found, low, high = lax.reduce(
                 operands,
-                tuple(np.int32([0, 0, 0, _INFINITY, -_INFINITY])),
+                tuple(np.array([0, 0, 0, _INFINITY, -_INFINITY], np.int32)),
                 lambda a, b: (
                     *map(lax.add, a[:3], b[:3]),
                     lax.min(a[3], b[3]),
@@ -202,7 +202,7 @@ class JaxBackend(Backend):
         return Census(nans, infs, zeros, _from_ordered(low), _from_ordered(high))
 
     def count(self, mask: Array, like: Array) -> Array:
-        if math.prod(mask.shape[1:]) < 1 << 31 or jax.config.jax_enable_x64:
+        if math.prod(mask.shape[1:]) < 1 << 31 or jax.enable_x64.value:
             return super().count(mask, like)
         # The int32 sum wraps, which leaves its low bits right. A float sum supplies the rest.
         partial = mask.sum(int(np.argmax(mask.shape)), dtype=jnp.int32)

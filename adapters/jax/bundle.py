@@ -29,15 +29,20 @@ class Bundle:
             )
         self._groups = list(groups.values())
         self.parts = [
-            jnp.concat([arrays[name].ravel() for name in names]) if names[1:] else arrays[names[0]]
+            _joined([arrays[name] for name in names]) if names[1:] else arrays[names[0]]
             for names in self._groups
         ]
 
     def open(self) -> dict[str, Array]:
         """The arrays as they came."""
-        found = {}
+        found: dict[str, Array] = {}
         for names, part in zip(self._groups, self.parts, strict=True):
             ends = np.cumsum([np.prod(self._shapes[name], dtype=int) for name in names[:-1]])
             pieces = jnp.split(part, ends) if names[1:] else [part]
             found |= {n: x.reshape(self._shapes[n]) for n, x in zip(names, pieces, strict=True)}
         return {name: found[name] for name in self._shapes}
+
+
+def _joined(arrays: list[Array]) -> Array:
+    # XLA would otherwise move the joining into the branch.
+    return jax.lax.optimization_barrier(jnp.concat([x.ravel() for x in arrays]))

@@ -1,5 +1,6 @@
 """The result of `capture`."""
 
+import dataclasses
 from collections.abc import Sequence
 
 import jax
@@ -14,6 +15,7 @@ from gradvitals.core.stats import Summary
 from gradvitals.tracking.records import Snapshot, build_snapshot
 
 
+@jax.tree_util.register_pytree_node_class
 class Captured(tuple[Measurement, ...]):
     """One `Measurement` for each kind, still on the device. It is a pytree."""
 
@@ -33,6 +35,13 @@ class Captured(tuple[Measurement, ...]):
         """For `Monitor.write`, which puts them on the step that it wrote last."""
         return [self.at(after or 0)]
 
+    def tree_flatten(self) -> tuple[list[Measurement], None]:
+        return list(self), None
+
+    @classmethod
+    def tree_unflatten(cls, _: None, parts: Sequence[Measurement]) -> "Captured":
+        return cls(parts)
+
 
 def _on_host(x: Array) -> Array:
     with jax.transfer_guard("allow"):
@@ -44,9 +53,4 @@ def _on_host(x: Array) -> Array:
 def _what_ran(part: Measurement) -> Measurement:
     rows = np.flatnonzero(part.stats[:, SIZE].any(axis=1))
     kept = {field: values[rows] for field, values in part.arrays().items()}
-    return Measurement(**(vars(part) | kept | {"names": tuple(part.names[row] for row in rows)}))
-
-
-jax.tree_util.register_pytree_node(
-    Captured, lambda parts: (tuple(parts), None), lambda _, parts: Captured(parts)
-)
+    return dataclasses.replace(part, names=tuple(part.names[row] for row in rows), **kept)

@@ -34,7 +34,7 @@ def children(node: Any) -> Children | None:
     return (
         [names[i] for i in order],
         [values[i] for i in order],
-        lambda new: structure.unflatten([new[i] for i in back]),
+        lambda new: jax.tree.unflatten(structure, [new[i] for i in back]),
     )
 
 

@@ -115,7 +115,7 @@ def collect(function: Callable[[], Any], reader: Reader) -> tuple[Any, list[Read
     outputs, readings = machine.run(program, [], False)
     remaining = iter(outputs)
     result = [next(remaining) if isinstance(x, jax.core.Tracer) else x for x in leaves]
-    return structures[0].unflatten(result), readings, machine.missed
+    return jax.tree.unflatten(structures[0], result), readings, machine.missed
 
 
 _Result = tuple[Sequence[Array], list[Readings]]

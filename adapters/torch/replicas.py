@@ -72,7 +72,7 @@ class OwnGradients:
                 self._hooked[id(p)] = p
                 self._hooks.add(p.register_hook(self._arrived))
 
-    @unserializable_hook
+    @unserializable_hook  # type: ignore[untyped-decorator]
     def _arrived(self, grad: Tensor | None) -> None:
         if grad is None or torch._C._functorch.is_legacy_batchedtensor(grad):
             return

@@ -36,7 +36,7 @@ def local(x: Any) -> Tensor:
         return x
     part: Tensor = x._local_tensor if is_dtensor(x) else x
     pending = loaded_class("torch.distributed._functional_collectives", "AsyncCollectiveTensor")
-    return part.trigger_wait() if isinstance(part, pending) else part  # type: ignore[attr-defined]
+    return part.trigger_wait() if isinstance(part, pending) else part
 
 
 def holds_values(x: Tensor) -> bool:

@@ -1,6 +1,7 @@
 """Tracing torch models, and judging one against another."""
 
 import copy
+import pickle
 import warnings
 
 import numpy as np
@@ -178,6 +179,14 @@ def test_the_rounding_of_the_loss_counts_as_the_references_noise():
     assert slot.grad_noise.rerun == pytest.approx(np.sqrt(np.mean((slot.grad - exact.grad) ** 2)))
 
 
+def test_a_gradient_that_is_zero_in_theory_is_not_judged_by_its_own_size():
+    model = nn.Sequential(nn.Linear(8, 8), nn.BatchNorm1d(8), nn.Tanh())
+    reference = gv.trace(model, batch(), loss=square_mean)
+    assert np.abs(reference.gradients["0.bias"]).max() < 1e-7
+    narrow = gv.trace(model.bfloat16(), batch().bfloat16(), loss=square_mean)
+    gv.compare(pickle.loads(pickle.dumps(reference)), narrow).assert_close()
+
+
 def test_a_less_precise_candidate_is_called_so():
     result = compared(mlp(), altered(mlp(), "3", lambda y: y + 1e4 - 1e4))
     assert result.first_divergence == "3" and "less precise" in result.hints[0]
@@ -190,6 +199,15 @@ def test_a_value_rounded_across_a_relu_kink_is_no_mistake():
     result = gv.compare(*(gv.trace(model, v, loss=square_mean) for v in (x, y)))
     result.assert_close()
     assert max(check.rel_l2 for check in result.checks) > 1e-3
+
+
+def test_a_saturated_gelu_is_no_kink_and_hides_no_backward_mistake():
+    model, x = nn.Sequential(nn.Identity(), nn.GELU("tanh"), nn.Linear(8, 3)), batch() * 5
+    wrong = altered(model, "0", lambda y: y + 1e-3 * (y - y.detach())).double()
+    traces = gv.trace(model, x, loss=square_mean), gv.trace(wrong, x.double(), loss=square_mean)
+    ours, theirs = (trace["1"].outputs["0"].value == 0 for trace in traces)
+    assert (ours != theirs).any()
+    assert gv.compare(*traces).first_divergence == "0"
 
 
 def test_explicit_limits_replace_the_calibration():

@@ -9,6 +9,7 @@ import torch
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 
 import gradvitals as gv
+from gradvitals.adapters.torch import AutoClip, SkipOutliers, ZClip
 from gradvitals.adapters.torch.backend import BACKEND
 from gradvitals.adapters.torch.clipping import clip_grad_norm_, clip_grad_value_
 from tests.distributed.helpers import Collectives, mesh, whole
@@ -126,6 +127,26 @@ def clippers(rank, folder):
 
 def test_clippers(on_ranks):
     on_ranks(clippers)
+
+
+def adaptive(rank, folder):
+    def history(make, which):
+        params, found = _parameters(_tree(rank)[which]), []
+        clip = make(params)
+        for size in (1.0, 1.125, 0.875, 1.0, 64.0):
+            for p, x in zip(params, _tree(rank)[which].values(), strict=True):
+                p.grad = x * size
+            clip()
+            found.append([None if p.grad is None else whole(p.grad) for p in params])
+        assert clip.state.fired
+        return found
+
+    for make in (AutoClip, lambda p: ZClip(p, warmup=3), lambda p: SkipOutliers(p, window=4)):
+        torch.testing.assert_close(history(make, 0), history(make, 1))
+
+
+def test_adaptive_clippers(on_ranks):
+    on_ranks(adaptive)
 
 
 def one_nan(rank, folder, name):

@@ -9,7 +9,7 @@ from gradvitals.core.backend import HOST, Array
 from gradvitals.core.difference import precision
 from gradvitals.core.errors import listed
 from gradvitals.core.hints import in_order, rearranged
-from gradvitals.core.rounding import Noise, kink_share
+from gradvitals.core.rounding import Noise, kink_share, rms
 from gradvitals.tracking.comparison import hints
 from gradvitals.tracking.comparison.alignment import Alignment, ancestors
 from gradvitals.tracking.comparison.arrays import parameter_checks
@@ -179,11 +179,20 @@ class Checker:
                     layers[0] or MODEL, layers[1] or MODEL, "backward", "parameter", event
                 )
                 a, b = reference.gradients[event], candidate.gradients[pairs[event]]
-                noise = reference.gradient_noise.get(event, Noise())
+                noise = self._gradient_noise(event, a)
             if a is None or b is None or bridge is None:
                 continue
             if check.layer not in self.reordered or check.part == "output":
                 yield check, a, bridge.to_reference(b), noise, link
+
+    def _gradient_noise(self, name: str, gradient: Array) -> Noise:
+        """A bias before a softmax or a normalisation has no gradient but the layer's rounding."""
+        specs, noises = self.reference.specs, self.reference.gradient_noise
+        noise = noises.get(name, Noise())
+        if specs[name].role != "bias" or 2 * noise.rerun < rms(gradient):
+            return noise
+        layer = (other for n, other in noises.items() if specs[n].layer == specs[name].layer)
+        return Noise(*map(max, zip(noise, *layer, strict=True)))
 
     def explained(self, row: Row, rows: list[Row], parameters: list[Check]) -> Check:
         """A failed forward check with its hints."""

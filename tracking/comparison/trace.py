@@ -95,6 +95,10 @@ class Trace(Weights):
 
         save(self, path)
 
+    def __getstate__(self) -> dict[str, object]:
+        # A pickled trace leaves its model behind, as a saved one does.
+        return vars(self) | {"parameters": dict(self.parameters), "rerun": None}
+
     def __repr__(self) -> str:
         loss = "no gradients" if self.loss is None else f"loss {self.loss:.6g}"
         return (

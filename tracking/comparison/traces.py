@@ -62,6 +62,9 @@ def compare_traces(
         notes.append("gradients are compared once the forward pass agrees")
     elif reference.loss is not None:
         checks += collected(checker.backward(rows, isolate), len(checks))
+    swamped = (c.layer for c in checks if c.tolerance > _SWAMPED and c.part != "parameter")
+    if loose := listed(dict.fromkeys(swamped)):
+        notes.append(f"a pass says little where the tolerance is over {_SWAMPED}: {loose}")
 
     modules = {pair.reference.name: pair.candidate.name for pair in (row.pair for row in rows)}
     firm = {a: b for a, b in alignment.layers.items() if a and a not in alignment.guessed}
@@ -158,5 +161,3 @@ def _notes(checker: Checker, rows: list[Row]) -> Iterator[str]:
             dtype = row.check.dtypes[1]
             yield f"the candidate is in {dtype} from {row.check.layer!r} on, and is judged as such"
             break
-    if loose := [row.check.layer for row in rows if row.check.tolerance > _SWAMPED]:
-        yield f"rounding alone swamps {listed(dict.fromkeys(loose))}, where a pass says little"

@@ -66,7 +66,7 @@ def unscaled_input(
         large, odd = 2 * rms < size < 1e5, False
     if not large and not odd:
         return None
-    harmless = (cancelled and not progress.slow) or progress.began_trained and progress.fits
+    harmless = (cancelled and not progress.slow) or (progress.began_trained and progress.fits)
     return Finding(
         "unscaled_input",
         (first,) if first else (),

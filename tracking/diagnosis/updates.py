@@ -117,8 +117,8 @@ def updates_too_large(
         hurt = jumped or progress.stalled or bool(np.isfinite(evidence.broken_at))
         large = (peak >= ratio and hurt) or (lasting >= lasting_ratio and progress.stalled)
         if len(names) > 1 and progress.steps >= LONG / 2:
-            large |= (
-                peak >= 3 * ratio and progress.slow or peak >= 5 * ratio and progress.fall < 0.7
+            large |= (peak >= 3 * ratio and progress.slow) or (
+                peak >= 5 * ratio and progress.fall < 0.7
             )
     else:
         large = (peak >= 5 * ratio and len(names) > 1) or (lasting >= ratio and len(steps) >= 10)
