@@ -1,4 +1,4 @@
-"""Small PyTorch networks of four families. Hidden layers are `fc0`, `fc1`..., and the last is `head`."""
+"""Small PyTorch networks of four families. Layers are `fc0`, `fc1` and so on, then `head`."""
 
 import torch
 from torch import nn

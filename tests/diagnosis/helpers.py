@@ -1,3 +1,5 @@
+import itertools
+
 import numpy as np
 import torch
 from sklearn.datasets import load_digits
@@ -11,7 +13,7 @@ X, Y = torch.tensor(_DIGITS.data / 16).float(), torch.tensor(_DIGITS.target)
 
 def mlp(*widths, act=nn.ReLU):
     torch.manual_seed(0)
-    pairs = zip(widths, widths[1:], strict=False)
+    pairs = itertools.pairwise(widths)
     return nn.Sequential(*[layer for a, b in pairs for layer in (nn.Linear(a, b), act())][:-1])
 
 

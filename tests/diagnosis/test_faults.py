@@ -1,4 +1,4 @@
-"""One seed of part of the fault benchmark: a recipe for each kind, and the tempting healthy ones."""
+"""One seed of part of the fault benchmark: a recipe for each kind, and tempting healthy ones."""
 
 import pytest
 

@@ -50,7 +50,7 @@ def _profile(evidence: Evidence, kind: str, names: dict[str, str]) -> _Profile:
 
 
 def _gradients(evidence: Evidence) -> list[_Profile]:
-    """A weight's gradient mixes the forward signal with the backward one, which a bias's is alone."""
+    """A weight's gradient mixes the forward and backward signals. A bias's is the backward one."""
     evidence.need("grad", "activation_grad")
     layers = evidence.layers
     backward = _profile(evidence, "activation_grad", {name: name for name in layers.weighted})
@@ -124,7 +124,7 @@ def _along_depth(evidence: Evidence, factor: float) -> Finding | None:
 
 
 def _at_birth(evidence: Evidence, limit: float) -> Finding | None:
-    """A model too shallow to show a trend, whose first output is huge and has nothing to do with the labels."""
+    """A model too shallow to show a trend, whose first output is huge and ignores the labels."""
     outputs, layers = evidence.samples("activation"), evidence.layers
     losses, norms = evidence.series(evidence.loss_key).values, evidence.series("grad/norm").values
     if not (outputs and len(losses) and len(norms)):

@@ -1,5 +1,6 @@
 """The shape of a model, as far as its run shows it."""
 
+import itertools
 import math
 from collections.abc import Mapping, Sequence
 from functools import cached_property
@@ -33,8 +34,7 @@ class Layers:
         self.weight = {layer_of(name): name for name in reversed(self.matrices)}
         self.bias = {layer_of(name): name for name in reversed(arrays) if is_bias(name)}
         self.weighted = [layer for layer in self.arrays if layer in self.weight]
-        order = list(self.arrays)
-        self.following = dict(zip(order, order[1:], strict=False))
+        self.following = dict(itertools.pairwise(self.arrays))
 
     def shape(self, array: str) -> list[int]:
         return list(self._described.get(array, {}).get("shape", ()))

@@ -66,7 +66,7 @@ def nonfinite(evidence: Evidence) -> Finding | None:
             origin.phase or "",
             f"Check {origin.operation} for an argument at zero or out of range."
             if origin.operation
-            else "Rerun that step under gradvitals.guard (in JAX, find_nonfinite) to name the operation.",
+            else "Rerun that step under gradvitals.guard (in JAX, find_nonfinite) to see where.",
         ),
         {"steps": len(bad)},
         keys=tuple(k for k in (evidence.loss_key, "grad/norm") if k in evidence.scalar_keys),
@@ -95,7 +95,7 @@ def _traced(evidence: Evidence, snapshot: Snapshot, in_loss: bool) -> Origin | N
 def precision_underflow(
     evidence: Evidence, *, share: float = 0.2, lost_updates: float = 0.8
 ) -> Finding | None:
-    """Updates too small to change a half-precision weight, or gradients outside a format's range."""
+    """Updates too small to change a narrow weight, or gradients outside a format's range."""
     return _lost_updates(evidence, lost_updates) or _out_of_range(evidence, share)
 
 
@@ -128,8 +128,8 @@ def _lost_updates(evidence: Evidence, limit: float) -> Finding | None:
         tuple(map(layer_of, worst)),
         updates.steps[0],
         "info" if evidence.progress.thriving else "warning",
-        f"{usual:.0%} of the updates are too small to change a {layers.dtype(worst[0])} weight, and "
-        "are rounded away.",
+        f"{usual:.0%} of the updates are too small to change a {layers.dtype(worst[0])} weight, "
+        "and are rounded away.",
         "Keep the weights in float32 and compute in half precision, or round stochastically.",
         {"lost_updates": usual},
         keys=tuple(f"update/{name}/zeros" for name in worst[:3]),
@@ -201,7 +201,8 @@ def _out_of_range(evidence: Evidence, limit: float) -> Finding | None:
         steps[0],
         "info",
         f"In a typical layer float16 would flush {flushed:.0%} of the gradient values to zero and "
-        f"overflow {overflowed:.0%}; float8 (e5m2) would flush {shares['float8_e5m2_flushed']:.0%}.",
+        f"overflow {overflowed:.0%}; float8 (e5m2) would flush "
+        f"{shares['float8_e5m2_flushed']:.0%}.",
         "Before moving to one of those formats, add loss scaling.",
         shares,
         keys=("grad/rms",),
@@ -226,9 +227,9 @@ def replica_drift(evidence: Evidence, *, drift: float = 0.0) -> Finding | None:
         tuple(map(layer_of, arrays)),
         min([*steps[apart][:1], *(event.step for event in events[:1])]),
         "error",
-        f"{count} that should be equal on every worker differ, so the workers train different models.",
-        "Check that every backward pass is synchronised (the DDP wrapper is called, no_sync is left "
-        "before the last one), and that all workers share the rate and the decision to skip.",
+        f"{count} that should be equal on every worker differ: each trains its own model.",
+        "Check that every backward pass is synchronised (the DDP wrapper is called, no_sync is "
+        "left before the last one), and that all workers share the rate and the decision to skip.",
         {"arrays": len(arrays), **({"drift": values[apart].max()} if apart.any() else {})},
         keys=("replica/drift",) if len(steps) else (),
     )

@@ -34,10 +34,10 @@ class Progress:
         """Whether the loss was ever several times what it began as."""
         earlier = trends.typical(spread[len(spread) // 4 : len(spread) // 2])
         self.stirring = bool(trends.typical(spread[-3:]) > 1.2 * earlier)
-        """Whether the output depends ever more on the input, as it does before a slow start pays."""
+        """Whether the output depends ever more on the input, as before a slow start pays."""
         self._classes = classes
         self.began_trained = self._fits(first, float(trends.typical(spread[:1])))
-        """Whether the model knew its task at the first step, as when it is fine-tuned or resumed."""
+        """Whether the model knew its task at the first step, as a fine-tuned one does."""
         self.fits = self._fits(self.end, float(trends.typical(spread[-3:])))
         """Whether it is now well ahead of a guess."""
 

@@ -1,5 +1,7 @@
 """Rules on a layer's units: dead, saturated or identical."""
 
+import itertools
+
 import numpy as np
 
 from gradvitals.core import trends
@@ -89,8 +91,7 @@ def _dead_outputs(evidence: Evidence) -> tuple[list[str], Array, list[str]]:
 def _dead_gradients(evidence: Evidence) -> tuple[list[str], Array, list[str]]:
     """A dead unit's bias has no gradient. Nor have the weights that read it, unlike after a cut."""
     grads, layers = evidence.samples("grad"), evidence.layers
-    pairs = [(a, b) for a, b in zip(layers.weighted, layers.weighted[1:], strict=False)]
-    pairs = [(a, b) for a, b in pairs if a in layers.bias]
+    pairs = [(a, b) for a, b in itertools.pairwise(layers.weighted) if a in layers.bias]
     own = _zero_share(grads, [layers.bias[a] for a, _ in pairs])
     readers = [layers.weight[b] for _, b in pairs]
     dead = np.minimum(own, _zero_share(grads, readers))
@@ -158,7 +159,7 @@ def saturated_units(
 
 
 def _slope_after(evidence: Evidence, names: list[str]) -> Array:
-    """The slope of an unseen tanh or sigmoid: large values go in, and the next layer gets small ones."""
+    """The slope of an unseen tanh or sigmoid: large values go in, and small ones go on."""
     outputs, layers = evidence.samples("activation"), evidence.layers
     readers = [*layers.outputs[1:], ""][: len(names)]
     direct = [

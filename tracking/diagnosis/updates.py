@@ -180,8 +180,8 @@ def updates_too_small(
         (),
         evidence.samples("update").steps[0],
         "warning",
-        f"A step changes even the fastest layer by only {pace:.2g} of its size, where 0.001 to 0.01 "
-        "is usual."
+        f"A step changes even the fastest layer by only {pace:.2g} of its size, where "
+        "0.001 to 0.01 is usual."
         + (
             f" The loss went from {progress.start:.4g} to {progress.end:.4g}."
             * (progress.steps > 0)
@@ -221,7 +221,7 @@ def always_clipped(
         (),
         steps[np.argmax(left < 0.99)],
         "warning" if harmful else "info",
-        f"{clipped:.0%} of the steps are clipped, typically from a norm of {norm:.3g} to {limit:.3g}"
+        f"{clipped:.0%} of the steps are clipped, typically from norm {norm:.3g} to {limit:.3g}"
         + (", and learning has all but stopped." if harmful else ". No harm is seen."),
         f"Raise the limit to about {2 * norm:.2g}, so that it catches outliers alone.",
         {"share": clipped, "kept": usual, "norm": norm, "applied_norm": limit},
