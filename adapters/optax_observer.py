@@ -256,8 +256,9 @@ def _sample(
             if params
             else after
         )
-    parts = {
-        kind: measure(kind, names, arrays, backend, with_histograms=layout.histograms)
-        for kind, arrays in kinds.items()
-    }
-    return layout.pack(parts, drifted, like)
+    # One reduction serves all the kinds: on a CPU each operation here slows even unsampled steps.
+    arrays = [x for kind in kinds.values() for x in kind]
+    if isinstance(backend, MappedBackend) and backend.replicas is not None:
+        backend = MappedBackend(backend.axes, jnp.tile(backend.replicas, len(kinds)))
+    found = measure("", names * len(kinds), arrays, backend, with_histograms=layout.histograms)
+    return layout.pack(list(kinds), found, drifted, like)

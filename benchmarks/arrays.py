@@ -12,7 +12,7 @@ from lightning.pytorch.utilities import grad_norm
 
 import gradvitals as gv
 from benchmarks import workloads
-from benchmarks.timing import compare, line
+from benchmarks.timing import compare, line, medians
 from gradvitals.adapters import optax as gvo
 from gradvitals.adapters.torch import clip_grad_norm_
 from gradvitals.core.measurement import HISTOGRAM_SAMPLE
@@ -45,36 +45,28 @@ def obvious(xs, xp):
     ]
 
 
-def reductions(xs, xp):
-    found = {
-        "one read": lambda xs: [x.sum() for x in xs],
-        "summarize": gv.summarize,
-        "global_norm": gv.global_norm,
-    }
-    if len(xs) != len(GPT2) * 10:
-        found["the obvious way"] = functools.partial(obvious, xp=xp)
-    return found
-
-
-def targets(title, limit):
-    return {"summarize": 3 if "small" in title else limit, "global_norm": 1.3}
+def _reductions(title, xs, xp, prepare, limit, more=(), **options):
+    """The obvious way is timed apart: the memory that it frees slows whatever runs next."""
+    small = "small" in title
+    read = {"one read": prepare(lambda xs: [x.sum() for x in xs], xs)}
+    ours = {"summarize": gv.summarize, "global_norm": gv.global_norm, **dict(more)}
+    targets = {"summarize": 3 if small else limit, "global_norm": 1.3}
+    targets |= {} if small else {"summarize, compiled": 2}
+    compare(title, read | {k: prepare(f, xs) for k, f in ours.items()}, targets, **options)
+    if "10 ×" not in title and not (small and xp is jnp):
+        peer = {"obvious": prepare(functools.partial(obvious, xp=xp), xs)}
+        found = medians(read | peer, seconds=0, rounds=5, **options)
+        line("the obvious way", found["obvious"] / found["one read"], "×")
 
 
 def eager(device):
+    compiled = {"summarize, compiled": functools.partial(gv.summarize, compile=True)}
     for title, (shapes, options) in CASES.items():
         xs = workloads.tensors(shapes, device=device, **options)
-        calls = reductions(xs, torch) | {
-            "summarize, compiled": functools.partial(gv.summarize, compile=True)
-        }
-        limits = targets(title, 5) | ({} if "small" in title else {"summarize, compiled": 2})
-        timed = {label: functools.partial(call, xs) for label, call in calls.items()}
-        compare(f"torch, {title}", timed, limits, wait=device != "cpu")
+        wait = device != "cpu"
+        _reductions(f"torch, {title}", xs, torch, functools.partial, 5, compiled, wait=wait)
         if device == "cpu" and "dtype" not in options:
-            arrays = [x.numpy() for x in xs]
-            timed = {
-                k: functools.partial(call, arrays) for k, call in reductions(arrays, np).items()
-            }
-            compare(f"NumPy, {title}", timed, targets(title, 5))
+            _reductions(f"NumPy, {title}", [x.numpy() for x in xs], np, functools.partial, 5)
 
 
 def as_jax(shapes, options):
@@ -90,11 +82,7 @@ def ready(function, *args):
 
 def jitted(device):
     for title, (shapes, options) in CASES.items():
-        xs = as_jax(shapes, options)
-        calls = reductions(xs, jnp)
-        if "small" in title:
-            del calls["the obvious way"]
-        compare(f"JAX, {title}", {k: ready(f, xs) for k, f in calls.items()}, targets(title, 7))
+        _reductions(f"JAX, {title}", as_jax(shapes, options), jnp, ready, 7)
     jax.clear_caches()
     print("JAX, compiling summarize for 400 leaves")
     for title, shapes in [("distilgpt2", GPT2[2:]), ("ResNet-50", workloads.resnet50_shapes())]:

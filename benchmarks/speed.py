@@ -2,6 +2,7 @@
 
 import argparse
 import importlib
+import logging
 import os
 import platform
 import warnings
@@ -28,6 +29,8 @@ def main():
     if unknown := set(args.sections) - set(SECTIONS):
         parser.error(f"there is no section {min(unknown)!r}: choose from {', '.join(SECTIONS)}")
     warnings.simplefilter("ignore", FutureWarning)
+    # The live diagnosis runs and is timed, but its verdict on random data is of no interest.
+    logging.getLogger("gradvitals").setLevel(logging.CRITICAL)
     print(f"{platform.machine()}, {os.cpu_count()} cores, device {args.device}")
     for name in args.sections or SECTIONS:
         getattr(importlib.import_module(f"benchmarks.{SECTIONS[name]}"), name)(args.device)

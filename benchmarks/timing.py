@@ -10,7 +10,7 @@ from gradvitals.tracking.resources import settled_clock
 def medians(contenders, seconds=3.0, rounds=7, wait=False):
     """Each callable's median time, over at least `rounds` interleaved rounds."""
     clock = settled_clock if wait else time.perf_counter
-    for call in contenders.values():
+    for call in [*contenders.values()] * 2:
         call()
     times = {label: [] for label in contenders}
     end = time.perf_counter() + seconds

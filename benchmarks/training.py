@@ -73,9 +73,9 @@ def large(device):
 
 
 def _overhead(title, plain, step, monitor, device):
-    times = 4 * PERIOD
+    times = 20 * PERIOD
     contenders = {"plain": repeated(plain, times), "watched": repeated(step, times, monitor)}
-    found = medians(contenders, seconds=8, wait=device != "cpu")
+    found = medians(contenders, seconds=20, wait=device != "cpu")
     print(f"{title}: a step takes {found['plain'] / times * 1e6:.0f} µs")
     line("default cadence", 100 * (found["watched"] / found["plain"] - 1), "%", 15)
 

@@ -6,6 +6,7 @@ and to open its framework's containers.
 
 import functools
 import importlib
+import itertools
 import math
 import sys
 from collections.abc import Callable, Iterator, Sequence
@@ -21,6 +22,8 @@ Rebuild: TypeAlias = Callable[[list[Any]], Any]
 Children: TypeAlias = tuple[Sequence[str], Sequence[Any], Rebuild]
 Transfer: TypeAlias = Callable[[], list[Array]]
 T = TypeVar("T")
+
+_RUN = 256
 
 quiet = np.errstate(all="ignore")
 """Decorates functions for which NaN, inf and overflow are ordinary input."""
@@ -218,7 +221,7 @@ class Backend:
         return self.xp.sum(x * x, axis=row_axes(x))
 
     def sum_squares(self, arrays: Sequence[Array]) -> Array | None:
-        """The plain sum of all squares in the framework's own way, or None for the core's."""
+        """The plain sum of all squares in the framework's own way, or None to go by blocks."""
         return None
 
     def census(self, x: Array) -> Census:
@@ -289,16 +292,24 @@ class NumpyBackend(Backend):
 
     def row_sums(self, rows: Array) -> Sums:
         # NumPy sums pairwise only along an axis that is contiguous in memory.
-        return super().row_sums(np.ascontiguousarray(rows))
+        x = np.ascontiguousarray(self.real(rows))
+        zeros = np.array([np.count_nonzero(row == 0) for row in x])
+        total, magnitudes = _row_dots(x), _row_dots(np.abs(x))
+        return Sums(total, _row_dots(x, True), magnitudes, x.min(axis=1), x.max(axis=1), zeros)
+
+    def stretch_sums(self, x: Array, lengths: Sequence[int]) -> Sums:
+        """`row_sums` of rows that lie end to end in a real vector. None of them is empty."""
+        starts = np.array([0, *itertools.accumulate(lengths[:-1])])
+        return Sums(
+            *(np.add.reduceat(values, starts) for values in (x, x * x, np.abs(x))),
+            np.minimum.reduceat(x, starts),
+            np.maximum.reduceat(x, starts),
+            np.add.reduceat((x == 0).view(np.uint8), starts, dtype=np.uint32),
+        )
 
     def row_squares(self, rows: Array) -> Array:
         x = self.real(rows)
-        if x.ndim != 2 or x.shape[1] < 4096:
-            return super().row_squares(x)
-        # A dot product adds in sequence, so it is accurate on short runs only.
-        whole = x.shape[1] - x.shape[1] % 512
-        runs, rest = x[:, :whole].reshape(len(x), -1, 512), x[:, whole:]
-        return np.vecdot(runs, runs).sum(axis=1, dtype=np.float64) + np.vecdot(rest, rest)
+        return _row_dots(x, True) if x.ndim == 2 and x.shape[1] > _RUN else super().row_squares(x)
 
     def bits(self, x: Array) -> Array:
         return x.view(np.int32)
@@ -313,8 +324,18 @@ class NumpyBackend(Backend):
         return np.asarray(function(self.promote(x)), x.dtype)
 
 
+def _row_dots(x: Array, squared: bool = False) -> Array:
+    """Each row's sum by dot products. Those add in sequence, so they get short runs."""
+    whole = x.shape[1] - x.shape[1] % _RUN
+    runs, rest = x[:, :whole].reshape(len(x), -1, _RUN), x[:, whole:]
+    other = runs if squared else np.ones(_RUN, x.dtype)
+    total = np.add.reduce(np.vecdot(runs, other), axis=1, dtype=np.float64)
+    return total + (np.vecdot(rest, rest) if squared else rest.sum(axis=1))
+
+
 HOST = NumpyBackend(np)
 
+_NO_ARRAYS = (dict, list, tuple, type)
 _adapters: dict[str, str] = {}
 _by_type: dict[type, Backend] = {np.ndarray: HOST}
 
@@ -344,7 +365,7 @@ def _standard(xp: Any) -> Backend:
 def find_backend(x: Any) -> Backend | None:
     """The backend of an array, or None for anything else."""
     backend = _by_type.get(type(x))
-    if backend is None and not isinstance(x, type) and _is_array(x):
+    if backend is None and not isinstance(x, _NO_ARRAYS) and _is_array(x):
         if isinstance(x, np.ndarray | np.generic):
             backend = HOST
         else:

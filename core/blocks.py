@@ -1,14 +1,18 @@
 """Run a row-wise reduction over many arrays: large ones in blocks, small ones stacked."""
 
-import itertools
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
 from gradvitals.core.backend import HOST, Array, Backend, Sums, quiet
+
+FromSums: TypeAlias = Callable[[Sums, Array, Backend], tuple[Array, Array]]
+
+_SMALL, _PACK = 1 << 15, 1 << 17
+"""On the host, arrays up to the first size are joined into packs of about the second."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -21,8 +25,10 @@ class Reduction:
     """Records `(..., k, width)` to `(..., width)`."""
     of_zeros: Callable[[int], Sequence[float]]
     """The record of so many zeros. That of none is the identity of `merge`."""
-    from_sums: Callable[[Sums, Array, Backend], tuple[Array, Array]] | None = None
+    from_sums: FromSums | None = None
     """Plain sums and row sizes to records, and which of those records can be trusted."""
+    of_stretches: Callable[[Array, Sequence[int]], Array] | None = None
+    """`careful` for rows of the given lengths that lie end to end in a NumPy vector."""
 
 
 @quiet
@@ -36,13 +42,11 @@ def reduce(reduction: Reduction, arrays: Sequence[Array], backend: Backend) -> A
 
 def reduce_in_blocks(reduction: Reduction, arrays: Sequence[Array], backend: Backend) -> Array:
     """`reduce` for dense arrays on one device."""
-    batches = _batches(arrays, backend)
-    owners = [owner for batch in batches for owner in batch.owners]
     if backend.on_host(arrays[0]):
-        records = _on_host(reduction, batches, backend)
-        table = merge_by_owner(reduction, records, owners, len(arrays), HOST)
+        table = merge_by_owner(reduction, *_on_host(reduction, arrays, backend), len(arrays), HOST)
         return backend.from_host(table, arrays[0])
-    xp = backend.xp
+    xp, batches = backend.xp, _batches(arrays, backend)
+    owners = [owner for batch in batches for owner in batch.owners]
     parts = [reduction.careful(batch.rows(backend), backend) for batch in batches]
     like = parts[0] if parts else backend.real(arrays[0])
     records = xp.concat(parts) if parts else backend.constant([reduction.of_zeros(0)], like)[:0, :]
@@ -56,6 +60,8 @@ def merge_by_owner(
     """Merge the records of blocks into one for each of `count` arrays."""
     xp = backend.xp
     if len(owners) == count and len(set(owners)) == count:
+        if sorted(owners) == list(owners):
+            return records
         return xp.take(records, backend.index(np.argsort(owners), records), axis=0)
     owned: list[list[int]] = [[] for _ in range(count)]
     for row, owner in enumerate(owners):
@@ -90,23 +96,29 @@ def pieces(x: Array, limit: int, backend: Backend) -> Iterator[Array]:
             yield from pieces(x[i, ...], limit, backend)
 
 
-def flat_blocks(arrays: Sequence[Array], backend: Backend) -> Iterator[Array]:
-    """All the values as rows `(1, n)` of at most one block each, in any order."""
-    limit = backend.block_size(arrays[0])
-    small: dict[Any, list[Array]] = defaultdict(list)
-    for x in arrays:
-        if backend.size(x) <= limit >> 5:
-            small[x.dtype].append(x)
-        else:
-            yield from (backend.xp.reshape(p, (1, -1)) for p in pieces(x, limit, backend))
-    for group in small.values():
-        start = 0
-        filled = 0
-        for end, x in enumerate(group, 1):
-            filled += backend.size(x)
-            if filled > limit >> 1 or end == len(group):
-                yield backend.join(group[start:end])[None, :]
-                start, filled = end, 0
+def packed(arrays: Sequence[Array], sizes: list[int]) -> tuple[list[int], list[Sequence[int]]]:
+    """The positions of the large arrays, and of the small ones in packs of one dtype.
+
+    Empty arrays are left out.
+    """
+    dtypes = [x.dtype for x in arrays]
+    if sum(sizes) <= _PACK and all(sizes) and dtypes.count(dtypes[0]) == len(dtypes):
+        return [], [range(len(arrays))]
+    large: list[int] = []
+    packs: list[Sequence[int]] = []
+    groups: dict[Any, list[int]] = defaultdict(list)
+    for position, (size, dtype) in enumerate(zip(sizes, dtypes, strict=True)):
+        if size:
+            (large if size > _SMALL else groups[dtype]).append(position)
+    for group in groups.values():
+        places = np.cumsum([sizes[i] for i in group]) // _PACK
+        packs += [part.tolist() for part in np.split(group, np.flatnonzero(np.diff(places)) + 1)]
+    return large, packs
+
+
+def joined(arrays: Sequence[Array], pack: Sequence[int], backend: Backend) -> Array:
+    """A pack's real values end to end in NumPy, whose calls cost the least."""
+    return HOST.real(backend.to_host(backend.join([arrays[i] for i in pack])))
 
 
 def by_shape(arrays: Sequence[Array]) -> list[list[int]]:
@@ -143,36 +155,65 @@ def _batches(arrays: Sequence[Array], backend: Backend) -> list[_Batch]:
     return batches
 
 
-def _on_host(reduction: Reduction, batches: list[_Batch], backend: Backend) -> Array:
-    """Where branching is free: take plain sums, then redo the rows that show trouble."""
+def _on_host(
+    reduction: Reduction, arrays: Sequence[Array], backend: Backend
+) -> tuple[Array, list[int]]:
+    """Records and their owners, where branching is free and small arrays can go to NumPy."""
+    sizes = list(map(backend.size, arrays))
+    if reduction.from_sums is not None and any(sizes):
+        return _from_sums(reduction, reduction.from_sums, arrays, sizes, backend)
+    if reduction.of_stretches is None:
+        return _careful_on_host(reduction, arrays, backend)
+    large, packs = packed(arrays, sizes)
+    records, places = _careful_on_host(reduction, [arrays[i] for i in large], backend)
+    parts, owners = [records], [large[place] for place in places]
+    for pack in packs:
+        lengths = [sizes[i] for i in pack]
+        parts.append(reduction.of_stretches(joined(arrays, pack, backend), lengths))
+        owners += pack
+    return np.concatenate(parts), owners
 
-    def careful(rows: Array, dtype: Any = None) -> Array:
-        limit = HOST.block_size(rows)
+
+def _from_sums(
+    reduction: Reduction,
+    convert: FromSums,
+    arrays: Sequence[Array],
+    sizes: list[int],
+    backend: Backend,
+) -> tuple[Array, list[int]]:
+    """Take plain sums, then redo the blocks that show trouble."""
+    (large, packs), limit = packed(arrays, sizes), backend.block_size(arrays[0])
+    blocks = [(i, piece) for i in large for piece in pieces(arrays[i], limit, backend)]
+    lengths = [backend.size(piece) for _, piece in blocks]
+    sums = []
+    if blocks:
+        rows = [backend.row_sums(backend.xp.reshape(piece, (1, -1))) for _, piece in blocks]
+        sums.append([backend.to_host(backend.xp.concat(part)) for part in zip(*rows, strict=True)])
+    for pack in packs:
+        blocks += [(i, arrays[i]) for i in pack]
+        lengths += [sizes[i] for i in pack]
+        sums.append(list(HOST.stretch_sums(joined(arrays, pack, backend), lengths[-len(pack) :])))
+    columns = np.concatenate(sums, axis=1, dtype=np.float64)
+    records, trusted = convert(Sums(*columns), np.array(lengths, np.float64), HOST)
+    if (redo := np.flatnonzero(~trusted)).size:
+        redone, places = _careful_on_host(reduction, [blocks[i][1] for i in redo], backend, True)
+        records[redo[places]] = redone
+    return records, [owner for owner, _ in blocks]
+
+
+def _careful_on_host(
+    reduction: Reduction, arrays: Sequence[Array], backend: Backend, widen: bool = False
+) -> tuple[Array, list[int]]:
+    records, owners = [np.empty((0, len(reduction.of_zeros(0))))], []
+    for batch in _batches(arrays, backend) if arrays else ():
+        rows = np.ascontiguousarray(backend.to_host(backend.real(batch.rows(backend))))
+        limit, dtype = HOST.block_size(rows), np.float64 if widen else None
         parts = [
-            reduction.careful(np.asarray(rows[:, i : i + limit], dtype), HOST).astype(np.float64)
+            reduction.careful(np.asarray(rows[:, i : i + limit], dtype), HOST)
             for i in range(0, rows.shape[1], limit)
         ]
-        return parts[0] if len(parts) == 1 else reduction.merge(np.stack(parts, axis=1), HOST)
-
-    def host_rows(batch: _Batch) -> Array:
-        return np.ascontiguousarray(backend.to_host(backend.real(batch.rows(backend))))
-
-    if not batches:
-        return np.empty((0, len(reduction.of_zeros(0))))
-    if reduction.from_sums is None:
-        return np.concatenate([careful(host_rows(batch)) for batch in batches])
-
-    sums = [backend.row_sums(batch.rows(backend)) for batch in batches]
-    columns = (backend.to_host(backend.xp.concat(column)) for column in zip(*sums, strict=True))
-    heights = [len(batch.owners) for batch in batches]
-    sizes = np.repeat([float(backend.size(batch.arrays[0])) for batch in batches], heights)
-    records, trusted = reduction.from_sums(
-        Sums(*(column.astype(np.float64) for column in columns)), sizes, HOST
-    )
-    if not trusted.all():
-        for batch, end in zip(batches, itertools.accumulate(heights), strict=True):
-            start = end - len(batch.owners)
-            if (redo := np.flatnonzero(~trusted[start:end])).size:
-                rows = host_rows(batch)
-                records[start + redo] = careful(rows if len(rows) == 1 else rows[redo], np.float64)
-    return records
+        if len(parts) > 1:
+            parts = [reduction.merge(np.stack(parts, axis=1, dtype=np.float64), HOST)]
+        records += parts
+        owners += batch.owners
+    return np.concatenate(records), owners

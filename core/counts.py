@@ -17,7 +17,8 @@ def of(count: int) -> tuple[float, float]:
 
 def split(count: Any, dtype: Any, xp: Any) -> Any:
     """The limbs of an array of whole numbers."""
-    return xp.astype(xp.stack([count // BASE, count % BASE], axis=-1), dtype)
+    high = count // BASE
+    return xp.astype(xp.stack([high, count - high * BASE], axis=-1), dtype)
 
 
 def add(limbs: Any, axis: int, xp: Any) -> Any:

@@ -8,7 +8,7 @@ import array_api_compat
 import numpy as np
 
 from gradvitals.core import counts
-from gradvitals.core.backend import Array, Backend, backend_of
+from gradvitals.core.backend import HOST, Array, Backend, backend_of
 from gradvitals.core.blocks import Reduction, reduce
 from gradvitals.core.tree import flatten
 
@@ -88,10 +88,16 @@ def _slots(x: Array, backend: Backend) -> Array:
         flat = xp.searchsorted(
             backend.constant(_POWERS, x), xp.reshape(xp.abs(x), (-1,)), side="right"
         )
-        exponent, negative, zero = xp.reshape(flat, x.shape), x < 0, x == 0
+        exponent, zero = xp.reshape(flat, x.shape), x == 0
+        slots = xp.where(x < 0, _SIDE - 1 - exponent, _SIDE + exponent)
     else:
-        exponent, negative, zero = (bits >> 23) & 0xFF, bits < 0, all_clear(bits & 0x7FFFFFFF)
-    slots = xp.where(zero, ZEROS, xp.where(negative, _SIDE - 1 - exponent, _SIDE + exponent))
+        # Flipping the bits of a negative value's exponent mirrors it, without a `where`.
+        magnitude = bits & 0x7FFFFFFF
+        slots = ((magnitude >> 23) ^ (bits >> 31)) + _SIDE
+        zero = magnitude == 0 if backend.on_host(x) else all_clear(magnitude)
+    slots = slots + xp.astype(zero, slots.dtype) * (ZEROS - slots)
+    if backend.on_host(x) and xp.all(xp.isfinite(x)):
+        return slots
     return xp.where(xp.isnan(x), NANS, xp.where(xp.isinf(x), INFS, slots))
 
 
@@ -101,8 +107,18 @@ def _careful(rows: Array, backend: Backend) -> Array:
     if height > 1:
         starts = xp.arange(height, dtype=slots.dtype, device=array_api_compat.device(slots))
         slots = slots + xp.reshape(starts * SLOTS, (height, *(1 for _ in x.shape[1:])))
-    tally = backend.bincount(slots, height * SLOTS)
-    return xp.reshape(counts.split(tally, x.dtype, xp), (height, 2 * SLOTS))
+    return _counted(slots, height, x.dtype, backend)
+
+
+def _of_stretches(x: Array, lengths: Sequence[int]) -> Array:
+    starts = np.repeat(np.arange(len(lengths)) * SLOTS, lengths)
+    starts += _slots(x, HOST)
+    return _counted(starts, len(lengths), np.float64, HOST)
+
+
+def _counted(slots: Array, height: int, dtype: Any, backend: Backend) -> Array:
+    limbs = counts.split(backend.bincount(slots, height * SLOTS), dtype, backend.xp)
+    return backend.xp.reshape(limbs, (height, 2 * SLOTS))
 
 
 def _merge(records: Array, backend: Backend) -> Array:
@@ -117,7 +133,7 @@ def _of_zeros(size: int) -> list[float]:
     return record
 
 
-TALLY = Reduction(_careful, _merge, _of_zeros)
+TALLY = Reduction(_careful, _merge, _of_zeros, of_stretches=_of_stretches)
 
 
 def stride_for(size: int, sample: int | None) -> int:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gradvitals.core.backend import Array, Backend, quiet, row_axes
-from gradvitals.core.blocks import Reduction, flat_blocks, reduce
+from gradvitals.core.blocks import Reduction, joined, packed, pieces, reduce
 from gradvitals.core.names import Patterns
 from gradvitals.core.scaling import safe_scale, squares_are_sound
 from gradvitals.core.tree import flatten
@@ -94,19 +94,30 @@ def combined(norms: Norm, order: float, backend: Backend) -> Norm:
     return Norm(total[0], total[1])
 
 
-def _sum_squares(arrays: Sequence[Array], backend: Backend) -> Array:
-    total = backend.sum_squares(arrays)
-    if total is None:
-        total = sum(float(backend.row_squares(row)[0]) for row in flat_blocks(arrays, backend))
-    return total
+def _sum_squares(arrays: Sequence[Array], sizes: list[int], backend: Backend) -> Array:
+    if not backend.on_host(arrays[0]):
+        return backend.sum_squares(arrays)
+    large, packs = packed(arrays, sizes)
+    total = 0.0
+    for pack in packs:
+        total += float(np.add.reduce(np.square(joined(arrays, pack, backend))))
+    if not large:
+        return total
+    arrays = [arrays[i] for i in large]
+    if (own := backend.sum_squares(arrays)) is not None:
+        return total + own
+    limit = backend.block_size(arrays[0])
+    rows = (backend.xp.reshape(p, (1, -1)) for x in arrays for p in pieces(x, limit, backend))
+    return total + sum(backend.row_squares(row).item() for row in rows)
 
 
 def _quick_norm(arrays: Sequence[Array], order: float, backend: Backend) -> tuple[Array, Array]:
     """The plain L2 norm where falling back from it is cheap, and whether it is sound."""
     if order != 2 or not arrays or not backend.can_branch(arrays):
         return None, False
-    squares = _sum_squares(arrays, backend)
-    return squares**0.5, squares_are_sound(squares, float(sum(map(backend.size, arrays))))
+    sizes = list(map(backend.size, arrays))
+    squares = _sum_squares(arrays, sizes, backend)
+    return squares**0.5, squares_are_sound(squares, float(sum(sizes)))
 
 
 @quiet

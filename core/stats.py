@@ -203,7 +203,6 @@ def summarize(
     return Summary(leaves.names, reduce(MOMENTS, leaves.arrays, backend))
 
 
-@quiet
 def ratio(change: Stats, weight: Stats) -> Array:
     """The RMS of a gradient or an update over the RMS of its weight.
 
@@ -213,8 +212,13 @@ def ratio(change: Stats, weight: Stats) -> Array:
     >>> float(ratio(one, zero)), float(ratio(zero, zero))
     (inf, 0.0)
     """
-    xp = backend_of(change.packed).xp
-    return _plain(xp.where((change.rms == 0) & (weight.rms == 0), 0.0, change.rms / weight.rms))
+    return rms_ratio(change.rms, weight.rms)
+
+
+@quiet
+def rms_ratio(change: Array, weight: Array) -> Array:
+    """`ratio`, from the two figures themselves."""
+    return _plain(backend_of(change).xp.where((change == 0) & (weight == 0), 0.0, change / weight))
 
 
 def honest(s: Stats, figure: Array) -> Array:

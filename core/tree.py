@@ -40,12 +40,12 @@ class Leaves:
 
         JAX arrays are values: `jax.grad` can return one object for two parameters, and both count.
         """
-        if not self.backend.mutable:
+        if not self.backend.mutable or len(set(map(id, self.arrays))) == len(self.arrays):
             return self
         first: dict[int, int] = {}
         for position, x in enumerate(self.arrays):
             first.setdefault(id(x), position)
-        return self if len(first) == len(self.arrays) else self.keep(list(first.values()))
+        return self.keep(list(first.values()))
 
     def as_dict(self) -> dict[str, Array]:
         return dict(zip(self.names, self.arrays, strict=True))
@@ -106,6 +106,8 @@ class Walk:
         self.arrays: list[Array] = []
         self.backend: Backend | None = None
         self._open: list[int] = []
+        self._usual: type | None = None
+        self._counts = HOST.is_counted
 
     def visit(self, node: Any, name: str) -> _Build | str | None:
         """Collect what is under `node`. Returns how to rebuild it, a leaf's name, or None."""
@@ -126,7 +128,14 @@ class Walk:
         prefix = f"{name}." if name else ""
         builds: list[Any] = [None] * len(keys)
         for i in (len(keys) > 2 and unsorted(tuple(keys))) or range(len(keys)):
-            builds[i] = self.visit(children[i], prefix + keys[i] if keys[i] else name)
+            child, path = children[i], prefix + keys[i] if keys[i] else name
+            # Most children are leaves like the one before, and a call for each would show.
+            if type(child) is self._usual and path and self._counts(child):
+                self.names.append(path)
+                self.arrays.append(child)
+                builds[i] = path
+            else:
+                builds[i] = self.visit(child, path)
         self._open.pop()
         if not any(builds):
             return None
@@ -142,6 +151,7 @@ class Walk:
                     f"and {name!r} is {backend.name}'s. Convert one, or pass them separately"
                 )
             self.backend = backend
+        self._usual, self._counts = type(x), backend.is_counted
         self.names.append(name)
         self.arrays.append(x)
         return name

@@ -167,7 +167,7 @@ class Monitor:
                     fresh.scalars |= resources.memory()
                 writer.record(fresh)
 
-        writer.submit(job)
+        writer.submit(job, getattr(snapshot, "nbytes", 0))
 
     def log(self, values: Mapping[str, Any], step: int | None = None) -> None:
         """Keep numbers, 0-d arrays, and dicts or metric results of those, without waiting for them.

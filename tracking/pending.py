@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from gradvitals.core.backend import Array, Backend, backend_of, find_backend
+from gradvitals.core.backend import Array, Backend, Transfer, backend_of, find_backend
 from gradvitals.core.measurement import Measurement
 
 
@@ -56,16 +56,21 @@ class Pending:
         self, scalars: Mapping[str, Any], measurements: Sequence[Measurement] = ()
     ) -> None:
         self._scalars = dict(scalars)
-        self._fields: list[dict[str, Any]] = [dict(vars(m)) for m in measurements]
+        self._fields: list[dict[str, Any]] = []
+        self._transfers: list[tuple[list[tuple[dict[str, Any], str]], Transfer]] = []
+        if measurements or set(map(type, scalars.values())) != {float}:
+            self._start(measurements)
+
+    def _start(self, measurements: Sequence[Measurement]) -> None:
+        self._fields = [dict(vars(m)) for m in measurements]
         groups: dict[Backend, list[tuple[dict[str, Any], str]]] = defaultdict(list)
-        for key, value in scalars.items():
+        for key, value in self._scalars.items():
             if type(value) is not float:
                 groups[backend_of(value)].append((self._scalars, key))
         for fields, measurement in zip(self._fields, measurements, strict=True):
             for key, value in measurement.arrays().items():
                 if type(value) is not float:
                     groups[backend_of(value)].append((fields, key))
-        self._transfers = []
         for backend, slots in groups.items():
             self._transfers.append((slots, backend.fetch([holder[key] for holder, key in slots])))
             for holder, key in slots:

@@ -162,15 +162,14 @@ def build_snapshot(
         if measurement.names:
             by_kind[measurement.kind].append(measurement)
     for kind, parts in by_kind.items():
-        snapshot.tables[kind] = _table(parts, place)
+        snapshot.tables[kind], summary = _table(parts, place)
         if counted := [part for part in parts if part.histograms is not None]:
             snapshot.histograms[kind] = _tallies(counted, place)
         if kind in TOTALLED:
-            table = snapshot.tables[kind]
-            total = Summary(table.names, table.stats.packed).total()
+            total = summary.total()
             figures = total.to_dict() | {"norm": stats.honest(total, total.norm)}
             snapshot.scalars |= {f"{kind}/{key}": float(value) for key, value in figures.items()}
-            if "estimated" in table.columns:
+            if "estimated" in snapshot.tables[kind].columns:
                 snapshot.scalars[f"{kind}/estimated"] = 1.0
     snapshot.absorb(ratios(snapshot))
     snapshot.scalars.update(scalars)
@@ -186,15 +185,17 @@ def ratios(snapshot: Snapshot) -> Snapshot:
         table = snapshot.tables.get(kind)
         if weights is None or table is None or "ratio" in table.columns:
             continue
-        beside = weights.pick(table.names)
-        found.tables[kind] = Table.of(
-            table.names, table.as_columns() | {"ratio": stats.ratio(table.stats, beside.stats)}
-        )
-        if shared := [name for name in table.names if name in weights]:
-            change, weight = (
-                Summary(shared, t.pick(shared).stats.packed).total() for t in (table, weights)
-            )
-            found.scalars[f"{kind}/ratio"] = float(stats.ratio(change, weight))
+        beside = weights if weights.names == table.names else weights.pick(table.names)
+        each = stats.rms_ratio(table.column("rms"), beside.column("rms"))
+        data = np.concatenate([table.data, each[:, None]], axis=1)
+        found.tables[kind] = Table(table.names, (*table.columns, "ratio"), data)
+        totals = [snapshot.scalars.get(f"{of}/rms") for of in (kind, "param")]
+        if beside is not weights or None in totals:
+            if not (shared := [name for name in table.names if name in weights]):
+                continue
+            parts = (Summary(shared, t.pick(shared).stats.packed) for t in (table, weights))
+            totals = [part.total().rms for part in parts]
+        found.scalars[f"{kind}/ratio"] = float(stats.rms_ratio(*np.array(totals)))
     return found
 
 
@@ -211,7 +212,7 @@ def _unscale(part: Measurement) -> float:
     return 1.0 if part.scale is None else float(1 / np.float64(part.scale).reshape(()))
 
 
-def _table(parts: Sequence[Measurement], place: Mapping[str, int]) -> Table:
+def _table(parts: Sequence[Measurement], place: Mapping[str, int]) -> tuple[Table, Summary]:
     names, owners = _owners(parts, place)
     records, extras = [], []
     for part in parts:
@@ -230,7 +231,7 @@ def _table(parts: Sequence[Measurement], place: Mapping[str, int]) -> Table:
     for column in dict.fromkeys(column for extra in extras for column in extra):
         values = [e.get(column, np.zeros(len(r))) for e, r in zip(extras, records, strict=True)]
         columns[column] = np.bincount(owners, np.concatenate(values)) / np.bincount(owners)
-    return Table.of(names, columns)
+    return Table.of(names, columns), Summary(names, pooled)
 
 
 def _tally(part: Measurement) -> Array:

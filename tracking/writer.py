@@ -24,6 +24,8 @@ from gradvitals.tracking.timeline import Timeline
 _INTERVAL = 0.5
 _MOST_JOBS = 20_000
 _MOST_UNSAVED_BYTES = 64 << 20
+_MOST_HELD_BYTES = 8 << 20
+"""What waiting jobs may keep alive before the thread is woken early to do them."""
 
 
 class Writer:
@@ -38,7 +40,8 @@ class Writer:
         self._warnings: collections.deque[str] = collections.deque()
         self._warned: set[str] = set()
         self._working = threading.RLock()
-        self._closing = threading.Event()
+        self._wake, self._closing, self._held = threading.Event(), False, 0
+        self._save_by = time.monotonic() + _INTERVAL
         self._process = os.getpid()
         self._store: Store | None = None
         self.timeline = Timeline(start, world, self._warnings.append)
@@ -60,8 +63,12 @@ class Writer:
         self._thread = threading.Thread(target=self._run, name="gradvitals-store", daemon=True)
         self._thread.start()
 
-    def submit(self, job: Callable[[], None]) -> None:
+    def submit(self, job: Callable[[], None], nbytes: int = 0) -> None:
         self._jobs.append(job)
+        self._held += nbytes
+        if self._held > _MOST_HELD_BYTES:
+            self._held = 0
+            self._wake.set()
         if self._in_step:
             self._deliver()
         elif len(self._jobs) > _MOST_JOBS:
@@ -105,7 +112,8 @@ class Writer:
     def close(self) -> None:
         if os.getpid() != self._process:
             return
-        self._closing.set()
+        self._closing = True
+        self._wake.set()
         if threading.current_thread().name.startswith("gradvitals-"):
             # The garbage collector ran here, in the midst of our own work.
             threading.Thread(target=self.close).start()
@@ -147,18 +155,20 @@ class Writer:
         return self._store
 
     def _run(self) -> None:
-        while not self._closing.wait(_INTERVAL):
-            self._drain()
+        while not self._closing:
+            early = self._wake.wait(self._save_by - time.monotonic())
+            self._wake.clear()
+            self._drain(save=not early)
 
-    def _drain(self) -> None:
+    def _drain(self, save: bool = True) -> None:
         with self._working:
-            saved = time.monotonic()
+            began = time.monotonic()
             for _ in range(len(self._jobs)):
                 self._do(self._jobs.popleft())
-                if time.monotonic() - saved > _INTERVAL:
+                if time.monotonic() > max(self._save_by, began + _INTERVAL):
                     self._save()
-                    saved = time.monotonic()
-            self._save()
+            if save or time.monotonic() > self._save_by:
+                self._save()
 
     def _save(self) -> None:
         timeline = self.timeline
@@ -174,6 +184,7 @@ class Writer:
         if timeline.finished:
             self._publisher.publish(timeline.finished)
             timeline.finished = []
+        self._save_by = time.monotonic() + _INTERVAL
 
     def _cannot_save(self, error: Exception) -> None:
         message = (

@@ -71,6 +71,7 @@ def partitioned_freely(function: Callable[..., T], *arrays: Array) -> T:
 
 class JaxBackend(Backend):
     mutable = False
+    _started = False
 
     def using(self, *, compile: bool = False, axis_name: Any = None) -> Backend:
         if axis_name is None:
@@ -119,7 +120,15 @@ class JaxBackend(Backend):
     def fetch(self, arrays: Sequence[Array]) -> Transfer:
         # The copies outlive arrays that the next step donates.
         copies = _copy(list(arrays))
-        return lambda: [np.asarray(x, np.float64) for x in jax.device_get(copies)]
+
+        def wait() -> list[Array]:
+            if len(copies) > 1:
+                return [np.asarray(x, np.float64) for x in jax.device_get(copies)]
+            # This is a logged loss on every step, and device_get's own work would outweigh it.
+            with jax.transfer_guard_device_to_host("allow"):
+                return [np.asarray(copies[0]).astype(np.float64)]
+
+        return wait
 
     def synchronize(self) -> None:
         for x in jax.live_arrays():
@@ -128,7 +137,8 @@ class JaxBackend(Backend):
 
     def memory(self) -> dict[str, float]:
         # Asking for the devices would start a backend in a process that only imported JAX.
-        devices = jax.local_devices() if jax.live_arrays() else []
+        self._started = self._started or bool(jax.live_arrays())
+        devices = jax.local_devices() if self._started else []
         found = [device.memory_stats() or {} for device in devices]
         keys = {
             "allocated": "bytes_in_use",
@@ -255,7 +265,7 @@ def _reduce_by_shape(reduction: Reduction, one_device: bool, arrays: Sequence[Ar
         if one_device and size <= _SMALL:
             parts = [_careful(reduction, jnp.stack(members).reshape(len(group), size))]
         elif one_device and jax.default_backend() == "cpu" and size < 1 << 31:
-            parts = _in_blocks(reduction, [x.reshape(1, size) for x in members])
+            parts = _in_blocks(reduction, members)
         else:
             # Reshaping or stacking a sharded array would gather it.
             whole = (x[None] if x.ndim else x[None, None] for x in members)
@@ -271,20 +281,26 @@ def _careful(reduction: Reduction, rows: Array) -> Array:
 
 
 def _in_blocks(reduction: Reduction, rows: list[Array]) -> list[Array]:
-    """Loop over the blocks of equally long rows, so that each block is read from memory once."""
+    """Loop over the blocks of equally large arrays, so that each block is read from memory once."""
     size = rows[0].size
     fewest = math.ceil(size / _BLOCK)
     count = next((n for n in range(fewest, 4 * fewest) if size % n == 0), fewest)
     length = size // count
 
+    def cut(x: Array, start: Array) -> Array:
+        # XLA widens a narrow float to slice it, and would hoist that out of the loop, whole.
+        x, start = lax.optimization_barrier((x, start)) if x.dtype.itemsize < 4 else (x, start)
+        return lax.dynamic_slice_in_dim(x.reshape(1, size), start, length, 1)
+
     def one(position: Array) -> Array:
         which, start = position // count, position % count * length
-        cuts = [functools.partial(lax.dynamic_slice_in_dim, x, start, length, 1) for x in rows]
+        cuts = [functools.partial(cut, x, start) for x in rows]
         return _quick_or_careful(reduction, lax.switch(which, cuts))[0]
 
     parts = [lax.map(one, jnp.arange(len(rows) * count))]
     if count * length < size:
-        parts.append(_careful(reduction, jnp.concat([x[:, count * length :] for x in rows])))
+        rests = [x.reshape(1, size)[:, count * length :] for x in rows]
+        parts.append(_careful(reduction, jnp.concat(rests)))
     return parts
 
 

@@ -99,17 +99,14 @@ class Layout:
         log = lax.dynamic_update_index_in_dim(log, log[STEPS] - 1, place, 0)
         return lax.dynamic_update_index_in_dim(log, log[SAMPLES] + 1, SAMPLES, 0)
 
-    def pack(self, parts: Mapping[str, Measurement], drifted: Array, like: Array) -> Array:
-        """One sample. A kind that is missing has rows of size 0."""
-        tables = []
-        for kind in KINDS:
-            columns = [jnp.zeros(self.sample_shape[2:])]
-            if (part := parts.get(kind)) is not None:
-                columns = [part.stats, drifted[:, None]]
-                if part.histograms is not None:
-                    columns.append(counts.approximate(part.histograms.reshape(-1, SLOTS, 2)))
-            tables.append(jnp.concat([to_words(column, like) for column in columns], axis=1))
-        return jnp.stack(tables)
+    def pack(self, kinds: list[str], found: Measurement, drifted: Array, like: Array) -> Array:
+        """One sample, from the rows of these kinds in turn. Any other kind has rows of size 0."""
+        columns = [found.stats, jnp.tile(drifted, len(kinds))[:, None]]
+        if found.histograms is not None:
+            columns.append(counts.approximate(found.histograms.reshape(-1, SLOTS, 2)))
+        rows = jnp.concat([to_words(column, like) for column in columns], axis=1)
+        tables = dict(zip(kinds, jnp.split(rows, len(kinds)), strict=True))
+        return jnp.stack([tables.get(kind, jnp.zeros_like(tables["grad"])) for kind in KINDS])
 
 
 @functools.lru_cache(maxsize=16)
@@ -133,6 +130,11 @@ class Observed(NamedTuple):
     report: Report | None = None
     activations: Captured | None = None
 
+    @property
+    def nbytes(self) -> int:
+        """The device memory that it keeps alive, which tells a monitor how soon to read it."""
+        return 0 if self.samples is None else 4 * math.prod(self.samples.shape)
+
     def resolve(self, after: int | None = None, earlier: Run | None = None) -> Sequence[Snapshot]:
         """Wait for the device, and give the steps that follow `after`.
 
@@ -141,7 +143,7 @@ class Observed(NamedTuple):
                 its checkpoint, and those that the run already has are not given again.
         """
         found: list[Snapshot] = []
-        with jax.transfer_guard("allow"):
+        with jax.transfer_guard_device_to_host("allow"):
             if self.log is not None:
                 log = np.asarray(self.log)
                 # A scan that returns snapshots stacks them, and so does pmap.

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from gradvitals.adapters.torch.naming import named_gradients, named_parameters
 from gradvitals.adapters.torch.shards import is_dtensor, map_shard, reduce_shards
-from gradvitals.core.backend import Array, Backend, Children, Sums, Transfer
+from gradvitals.core.backend import HOST, Array, Backend, Children, Sums, Transfer
 from gradvitals.core.blocks import Reduction, reduce_in_blocks
 
 _HOST_BLOCK, _DEVICE_BLOCK = 1 << 20, 1 << 22
@@ -82,8 +82,7 @@ class TorchBackend(Backend):
     def detach(self, x: Tensor) -> Tensor:
         return x.detach()
 
-    def size(self, x: Tensor) -> int:
-        return x.numel()
+    size = staticmethod(torch.numel)
 
     def promote(self, x: Tensor) -> Tensor:
         if x.dtype in _WORKABLE:
@@ -228,6 +227,19 @@ class TorchBackend(Backend):
             return torch.mul(x, x, out=_scratch.like(x, 1, x.dtype)).sum(1)
         runs: Tensor = torch.linalg.vector_norm(x.view(height, -1, _RUN), dim=2)
         return runs.square_().sum(1)
+
+    def sum_squares(self, arrays: Sequence[Tensor]) -> float | None:
+        if not all(x.dtype in _WORKABLE[:2] and x.is_contiguous() for x in arrays):
+            return None
+        total = 0.0
+        for x in arrays:
+            flat = x.detach().view(-1)
+            if rest := x.numel() % _RUN:
+                total += HOST.row_squares(flat[None, -rest:].numpy()).item()
+                flat = flat[:-rest]
+            runs = torch.linalg.vector_norm(flat.view(-1, _RUN), dim=1)
+            total += runs.square_().sum().item()
+        return total
 
     def bits(self, x: Tensor) -> Tensor:
         return x.view(torch.int32)

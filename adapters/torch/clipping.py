@@ -45,7 +45,8 @@ def scale_(grads: Sequence[Tensor], factor: Factor) -> None:
     if not parts:
         return
     groups: dict[torch.device, list[Tensor]] = {}
-    for grad in map(local, grads):
+    # Those that were read last are still in the cache.
+    for grad in map(local, reversed(grads)):
         if grad.dtype in direct and grad.layout is torch.strided:
             groups.setdefault(grad.device, []).append(grad)
         else:
@@ -55,6 +56,8 @@ def scale_(grads: Sequence[Tensor], factor: Factor) -> None:
             if isinstance(part, Tensor):
                 wide = any(grad.dtype in (torch.float64, torch.complex128) for grad in group)
                 torch._foreach_mul_(group, BACKEND.beside(part if wide else part.float(), group[0]))
+            elif all(grad.dtype is torch.float32 for grad in group):
+                torch._foreach_mul_(group, torch.tensor(part, dtype=torch.float32, device="cpu"))
             else:
                 for grad in group:
                     grad.mul_(part)

@@ -360,7 +360,9 @@ class Watcher(Monitor):
         )
         for number, group in enumerate(lane.optimizer.param_groups, first):
             rate = group.get("lr")
-            if rate is not None:
+            if type(rate) is float:
+                scalars[f"lr/{number}"] = rate
+            elif rate is not None:
                 scalars |= flat_scalars({f"lr/{number}": rate})
         if scale is not None:
             found_inf = getattr(lane.optimizer, "found_inf", None)
