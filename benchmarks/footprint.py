@@ -1,11 +1,13 @@
 """Memory, the store and the import. Each needs a fresh process, and gets one."""
 
+import logging
 import multiprocessing
-import resource
+import re
 import subprocess
 import sys
 import tempfile
 import time
+from pathlib import Path
 
 import psutil
 
@@ -17,7 +19,7 @@ MB = 1 << 20
 
 
 def _fresh(function, *args):
-    with multiprocessing.get_context("spawn").Pool(1) as pool:
+    with multiprocessing.get_context("spawn").Pool(1, logging.disable) as pool:
         return pool.apply(function, args)
 
 
@@ -39,15 +41,18 @@ def _peak(watching, tenfold):
             step()
         if monitor is not None:
             monitor.close()
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (
-        1 if sys.platform == "darwin" else 1024
-    )
+    # getrusage would give the peak of the process that started this one, if that was higher.
+    return int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1]) << 10
 
 
 def _growth():
+    import torch
+
     from benchmarks import workloads
 
-    model, optimizer, loss = workloads.mlp("cpu")
+    # Adam would learn the batch by heart, and then crawl through subnormal numbers.
+    model, _, loss = workloads.mlp("cpu")
+    optimizer = torch.optim.SGD(model.parameters(), 1e-5)
     held = []
     with tempfile.TemporaryDirectory() as folder, gv.watch(model, optimizer, folder) as monitor:
         step = workloads.stepper(optimizer, loss, monitor)
@@ -59,7 +64,7 @@ def _growth():
 
 
 def memory(device):
-    print("Memory that watching adds to the process's peak")
+    print("Memory that watching adds to the process's peak, on Linux")
     for title, tenfold in [("distilgpt2, 82 M parameters", False), ("822 M parameters", True)]:
         line(title, (_fresh(_peak, True, tenfold) - _fresh(_peak, False, tenfold)) / MB, "MB", 256)
     line("growth from step 10,000 to step 100,000", _fresh(_growth) / MB, "MB")

@@ -3,7 +3,10 @@
 import contextlib
 import itertools
 import os
+import statistics
 import tempfile
+import time
+from unittest import mock
 
 import flax.linen as nn
 import jax
@@ -13,6 +16,8 @@ import gradvitals as gv
 from benchmarks import workloads
 from benchmarks.timing import compare, line, medians
 from gradvitals.adapters import optax as gvo
+from gradvitals.adapters.torch.watch import Watcher
+from gradvitals.tracking.resources import settled_clock
 
 STEADY, PERIOD = 1001, 50
 """A step from which the default cadence samples once in each period."""
@@ -41,35 +46,70 @@ def repeated(step, times, monitor=None):
     return run
 
 
+class Stopwatch:
+    """Adds up the time spent in a watcher: in its hooks, in `log` and on its writer's jobs.
+
+    On a step of seconds that is far below the noise in the difference of two steps.
+    """
+
+    def __init__(self):
+        self.seconds, self._depth = 0.0, 0
+
+    def wrap(self, function):
+        def timed(*args):
+            self._depth += 1
+            start = time.perf_counter()
+            try:
+                return function(*args)
+            finally:
+                self._depth -= 1
+                self.seconds += 0 if self._depth else time.perf_counter() - start
+
+        return timed
+
+
+def _share_of_step(device, **options):
+    """The median time inside the watcher, over that of the rest of the step."""
+    watch, safely, shares = Stopwatch(), Watcher._safely, []
+    with (
+        mock.patch.object(Watcher, "_safely", lambda self, f: watch.wrap(safely(self, f))),
+        watched(workloads.distilgpt2, device, **options) as (step, monitor),
+    ):
+        monitor.log, monitor.flush = watch.wrap(monitor.log), watch.wrap(monitor.flush)
+        for _ in range(8):
+            watch.seconds, start = 0.0, settled_clock()
+            repeated(step, 1, monitor)()
+            shares.append(watch.seconds / (settled_clock() - start - watch.seconds))
+    return statistics.median(shares[1:])
+
+
 def large(device):
     os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false", WANDB_SILENT="true")
     import wandb
 
-    variants = {
-        "unsampled": {"every": 10**9, "start_step": STEADY},
-        "sampled": {"every": 1},
-        "sampled, without activations": {"every": 1, "activations": False},
-    }
-    with contextlib.ExitStack() as stack:
-        steps = {"plain": workloads.stepper(*workloads.distilgpt2(device)[1:])}
-        for label, options in variants.items():
-            step, monitor = stack.enter_context(
-                watched(workloads.distilgpt2, device, diagnose=False, **options)
-            )
-            steps[label] = repeated(step, 1, monitor)
-        run = stack.enter_context(
-            wandb.init(dir=stack.enter_context(tempfile.TemporaryDirectory()))
-        )
+    print("distilgpt2, 4 × 128 tokens: time inside the watcher, over the rest of the step")
+    quiet = _share_of_step(device, every=10**9, start_step=STEADY)
+    sampled = _share_of_step(device, every=1)
+    line("a step that is not sampled", 100 * quiet, "%")
+    line("a sampled step, with activations", 100 * sampled, "%")
+    line("default cadence", 100 * ((PERIOD - 1) * quiet + sampled) / PERIOD, "%", 3)
+
+    with (
+        watched(workloads.distilgpt2, device, every=1, activations=False) as (ours, monitor),
+        tempfile.TemporaryDirectory() as folder,
+        wandb.init(dir=folder) as run,
+    ):
         model, optimizer, loss = workloads.distilgpt2(device)
         run.watch(model, log="all", log_freq=1)
-        step = workloads.stepper(optimizer, loss)
-        steps["wandb.watch"] = lambda: (step(), run.log({}))
-        found = compare("distilgpt2, 4 × 128 tokens", steps, rounds=15, wait=device != "cpu")
-    added = {label: seconds - found["plain"] for label, seconds in found.items()}
-    mean = ((PERIOD - 1) * added["unsampled"] + added["sampled"]) / PERIOD
-    line("default cadence, one step in 50 sampled", 100 * mean / found["plain"], "%", 3)
-    share = added["sampled, without activations"] / added["wandb.watch"]
-    line("on every step, over wandb.watch's added time", share, "×", 0.2)
+        theirs = workloads.stepper(optimizer, loss)
+        steps = {
+            "a plain step": workloads.stepper(*workloads.distilgpt2(device)[1:]),
+            "gv.watch": repeated(ours, 1, monitor),
+            "wandb.watch": lambda: (theirs(), run.log({})),
+        }
+        found = compare("Sampling every step", steps, rounds=11, wait=device != "cpu")
+    plain, ours, theirs = found.values()
+    line("our added time over wandb.watch's", (ours - plain) / (theirs - plain), "×", 0.2)
 
 
 def _overhead(title, plain, step, monitor, device):

@@ -63,7 +63,7 @@ def permutation(reference: Array, candidate: Array, tolerance: float) -> tuple[i
 def reversal(reference: Array, candidate: Array, tolerance: float) -> tuple[int, ...] | None:
     """The axes along which the candidate runs backwards: any one, or a kernel's last few."""
     xp, a, b = _wide(reference, candidate)
-    choices = [(axis,) for axis in range(a.ndim)]
+    choices: list[tuple[int, ...]] = [(axis,) for axis in range(a.ndim)]
     choices += [tuple(range(first, a.ndim)) for first in range(a.ndim - 1)]
     return next((axes for axes in choices if _close(a, xp.flip(b, axis=axes), tolerance)), None)
 

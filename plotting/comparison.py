@@ -90,8 +90,8 @@ def plot_comparison(comparison: Comparison, *, ax: Axes | None = None) -> Figure
     stride = max(1, math.ceil(len(names) / (6.5 * style.inches(ax)[0])))
     marked = place.get(first.layer, 0) if first else 0
     ticks = list(range(marked % stride, len(names), stride))
-    words = [style.short(names[i], 30) for i in ticks]
-    style.name_ticks(ax.xaxis, ticks, words, rotation=55, ha="right", rotation_mode="anchor")
+    labels = [style.short(names[i], 30) for i in ticks]
+    style.name_ticks(ax.xaxis, ticks, labels, rotation=55, ha="right", rotation_mode="anchor")
     title = "No divergence" if comparison.ok else "The matched arrays agree"
     if first is not None:
         ax.axvline(marked, color=style.BAD, lw=0.8, zorder=0)

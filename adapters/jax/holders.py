@@ -74,7 +74,8 @@ class NnxHolder(Holder):
         from flax import nnx
 
         self._model, self.modules = model, dict(_modules(model, "", set()))
-        self._graph, params, stats, rest = nnx.split(model, nnx.Param, nnx.BatchStat, ...)
+        parts: Any = nnx.split(model, nnx.Param, nnx.BatchStat, ...)
+        self._graph, params, stats, rest = parts
         # The states share their variables with the model, which may be trained on.
         params, stats, self._rest = jax.tree.map(lambda x: x, (params, stats, rest))
         self._parts = flatten(params), flatten(stats)

@@ -216,7 +216,9 @@ class JaxSubject:
         }
 
         def one(example: dict[int, Array]) -> Any:
-            args, kwargs = structure.unflatten([example.get(i, x) for i, x in enumerate(leaves)])
+            args, kwargs = jax.tree.unflatten(
+                structure, [example.get(i, x) for i, x in enumerate(leaves)]
+            )
             return function(*args, **kwargs)
 
         names = (vars(module).get("axis_name") for module in self.holder.modules.values())

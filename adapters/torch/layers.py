@@ -47,7 +47,7 @@ def channel_axis(module: nn.Module, ndim: int) -> int | None:
     elif (
         isinstance(module, nn.Linear | nn.Embedding)
         or _is_conv1d_of_transformers(module)
-        or (cls in (nn.LayerNorm, nn.RMSNorm) and len(module.normalized_shape) == 1)
+        or (cls in (nn.LayerNorm, nn.RMSNorm) and len(vars(module)["normalized_shape"]) == 1)
     ):
         axis = -1
     return axis if axis and -ndim <= axis < 0 else None

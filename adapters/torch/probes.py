@@ -82,13 +82,14 @@ class Hooks:
         replace = replace and x.layout is torch.strided and not x.is_nested
         if replace and x.requires_grad and torch.is_grad_enabled():
             probe.differentiable = True
-            tapped: Tensor = _Tap.apply(x, probe)
+            tapped: Tensor = _Tap.apply(x, probe)  # type: ignore[no-untyped-call]
             return tapped
         new = probe.value(to_numpy(x))
         return from_numpy(new, x) if replace and new is not None else x
 
     def before(self, name: str, module: nn.Module, args: Any, kwargs: Any) -> tuple[Any, Any]:
-        call, copies = self.recorder.enter(name), []
+        call = self.recorder.enter(name)
+        copies: list[Any] = []
         self._open.append((call, copies))
         visit = self._visitor(call, "input", module)
 

@@ -83,7 +83,7 @@ def compare_traces(
     ]
     owners = {n for name in alignment.parameters for n in ancestors(reference.specs[name].layer)}
     matched = {a: b for a, b in firm.items() if a in owners} | alignment.parameters
-    return Comparison("traces", tuple(checks), matched, *lone, tuple(notes), isolate)
+    return Comparison("traces", tuple(checks), matched, lone[0], lone[1], tuple(notes), isolate)
 
 
 def _isolated(checker: Checker, rows: list[Row]) -> Checker:

@@ -47,7 +47,7 @@ class Layers:
 
     def normalises(self, layer: str | None) -> bool:
         """Whether a layer is a normalisation: so named by its class, or with scales alone."""
-        if layer in self.types:
+        if layer is not None and layer in self.types:
             return "Norm" in self.types[layer]
         owned = self.arrays.get(layer or "", ())
         return layer not in self.weight and len(owned) > 0 and owned[0] != layer
