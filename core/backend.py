@@ -301,7 +301,9 @@ class NumpyBackend(Backend):
         """`row_sums` of rows that lie end to end in a real vector. None of them is empty."""
         starts = np.array([0, *itertools.accumulate(lengths[:-1])])
         return Sums(
-            *(np.add.reduceat(values, starts) for values in (x, x * x, np.abs(x))),
+            np.add.reduceat(x, starts),
+            np.add.reduceat(x * x, starts),
+            np.add.reduceat(np.abs(x), starts),
             np.minimum.reduceat(x, starts),
             np.maximum.reduceat(x, starts),
             np.add.reduceat((x == 0).view(np.uint8), starts, dtype=np.uint32),

@@ -11,8 +11,8 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from gradvitals.core.errors import warn_user
-from gradvitals.core.names import layer_of
 from gradvitals.core.origin import Origin
+from gradvitals.tracking.alarm import routine_overflow, what_is_known
 from gradvitals.tracking.diagnosis.live import Live
 from gradvitals.tracking.publisher import Publisher, call_sinks
 from gradvitals.tracking.records import Event, Snapshot
@@ -214,31 +214,4 @@ def _is_full(error: Exception) -> bool:
     return code in (sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR) or getattr(error, "errno", 0) in (
         errno.ENOSPC,
         errno.EDQUOT,
-    )
-
-
-def routine_overflow(loss_scale: float | None, loss: float) -> bool:
-    """Whether a gradient that is not finite is only a loss scaler finding its level."""
-    return loss_scale is not None and loss_scale > 1 and math.isfinite(loss)
-
-
-def what_is_known(snapshot: Snapshot) -> Origin:
-    """What a step's own records say of a gradient that is not finite."""
-    step = snapshot.step
-    weights, grads = (snapshot.tables.get(kind) for kind in ("param", "grad"))
-    if weights is not None and (names := weights.nonfinite()):
-        return Origin(
-            phase="optimizer" if step else None,
-            module=layer_of(names[0]),
-            value="nan" if weights.column("nans").any() else "inf",
-            step=max(step - 1, 0),
-            arrays=tuple(names),
-            detail=f"These weights held it when step {step} began, before any gradient did.",
-        )
-    return Origin(
-        value="nan" if math.isnan(snapshot.scalars["grad/norm"]) else "inf",
-        step=step,
-        arrays=tuple(grads.nonfinite()) if grads is not None else (),
-        detail="The gradient is not finite. To find where that began, use gradvitals.guard or "
-        "watch(replay=True) in PyTorch, and find_nonfinite in JAX.",
     )

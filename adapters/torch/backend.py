@@ -82,7 +82,7 @@ class TorchBackend(Backend):
     def detach(self, x: Tensor) -> Tensor:
         return x.detach()
 
-    size = staticmethod(torch.numel)
+    size = staticmethod(torch.numel)  # type: ignore[assignment]
 
     def promote(self, x: Tensor) -> Tensor:
         if x.dtype in _WORKABLE:

@@ -27,10 +27,10 @@ from gradvitals.adapters.torch.team import Team
 from gradvitals.adapters.torch.watch import Watcher
 from gradvitals.core.measurement import Measurement
 from gradvitals.core.origin import Origin
+from gradvitals.tracking.alarm import routine_overflow
 from gradvitals.tracking.pending import Pending
 from gradvitals.tracking.records import TOTALLED, Event, Snapshot, build_snapshot
 from gradvitals.tracking.timeline import Repeat
-from gradvitals.tracking.writer import routine_overflow
 
 _NORMS = ("grad/norm", "grad_applied/norm", "grad/micro_norm", "micro_batches")
 

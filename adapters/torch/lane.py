@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -13,6 +13,10 @@ from gradvitals.adapters.torch.updates import Weights
 from gradvitals.core.backend import Backend
 from gradvitals.core.measurement import Measurement, measure
 from gradvitals.core.norms import norm_value
+from gradvitals.core.origin import Origin
+from gradvitals.tracking.alarm import what_is_known
+from gradvitals.tracking.pending import Pending
+from gradvitals.tracking.records import build_snapshot
 
 
 @dataclasses.dataclass
@@ -114,6 +118,19 @@ class Lane:
             self._silent_changes = True
         return norm
 
+    def rates(self, first: int) -> dict[str, Any]:
+        """Each group's learning rate, numbered from `first`."""
+        groups = enumerate(self.optimizer.param_groups, first)
+        return {f"lr/{n}": group["lr"] for n, group in groups if group.get("lr") is not None}
+
+    def known_of_failure(self, step: int, norm: float, grads: Measurement | None) -> Origin:
+        """What the weights and the gradients say of a norm that is not finite."""
+        if grads is None or not self.chosen.issuperset(self.params):
+            named = {name: p.grad for name, p in self.params.items() if p.grad is not None}
+            grads = measure("grad", list(named), list(named.values()), self.backend)
+        _, parts = Pending({}, [self.measure_params(), grads]).result()
+        return what_is_known(build_snapshot(step, parts, {"grad/norm": norm}))
+
     def withhold(self) -> None:
         """Hide the gradients, so that the optimizer changes neither weights nor state."""
         self._withheld = [(p, p.grad) for p in self.held()]
@@ -124,3 +141,25 @@ class Lane:
         for p, grad in self._withheld:
             p.grad = grad
         self._withheld = []
+
+
+def share_out(
+    params: Mapping[str, nn.Parameter], lanes: Sequence[Lane]
+) -> tuple[dict[str, nn.Parameter], list[dict[str, nn.Parameter]]]:
+    """A model's parameters with any others that the optimizers hold, and each lane's part of them.
+
+    A parameter goes to the first lane whose optimizer holds it, and otherwise to the very first.
+    """
+    counted = lanes[0].backend.is_counted
+    named = {name: p for name, p in params.items() if counted(p)}
+    known = set(map(id, named.values()))
+    owner: dict[int, int] = {}
+    for number, lane in enumerate(lanes):
+        for position, p in enumerate(lane.held()):
+            if id(p) not in known and id(p) not in owner and counted(p):
+                named[f"optimizer.{number}.{position}"] = p
+            owner.setdefault(id(p), number)
+    parts: list[dict[str, nn.Parameter]] = [{} for _ in lanes]
+    for name, p in named.items():
+        parts[owner.get(id(p), 0)][name] = p
+    return named, parts

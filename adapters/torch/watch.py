@@ -16,21 +16,21 @@ from gradvitals.adapters.torch.activations import Activations, in_backward
 from gradvitals.adapters.torch.backend import BACKEND
 from gradvitals.adapters.torch.backward import BackwardListener
 from gradvitals.adapters.torch.hooks import Hooks
-from gradvitals.adapters.torch.lane import Lane, Reading
+from gradvitals.adapters.torch.lane import Lane, Reading, share_out
 from gradvitals.adapters.torch.naming import compiled_parts, named_modules, named_parameters
 from gradvitals.adapters.torch.scaler import ScalerTap, calling_scaler
 from gradvitals.adapters.torch.updates import BUDGET
 from gradvitals.core.errors import listed
-from gradvitals.core.measurement import Measurement, measure
+from gradvitals.core.measurement import Measurement
 from gradvitals.core.names import select
 from gradvitals.core.norms import hypot
 from gradvitals.core.origin import NonFiniteError, Origin
 from gradvitals.core.tree import flatten
 from gradvitals.tracking import resources
+from gradvitals.tracking.alarm import routine_overflow
 from gradvitals.tracking.monitor import Monitor, describe
-from gradvitals.tracking.pending import Pending, flat_scalars
-from gradvitals.tracking.records import Event, build_snapshot
-from gradvitals.tracking.writer import routine_overflow, what_is_known
+from gradvitals.tracking.pending import flat_scalars
+from gradvitals.tracking.records import Event
 
 
 @dataclasses.dataclass
@@ -170,19 +170,10 @@ class Watcher(Monitor):
         )
 
     def _find_parameters(self) -> None:
-        """Give each parameter to its optimizer's lane. One that has none goes to the first."""
-        named = {n: p for n, p in self._named_parameters().items() if BACKEND.is_counted(p)}
-        known = set(map(id, named.values()))
-        owner: dict[int, Lane] = {}
-        for number, lane in enumerate(self._lanes):
-            lane.optimized = set(map(id, lane.held()))
-            for position, p in enumerate(lane.held()):
-                if id(p) not in known and id(p) not in owner and BACKEND.is_counted(p):
-                    named[f"optimizer.{number}.{position}"] = p
-                owner.setdefault(id(p), lane)
+        named, parts = share_out(self._named_parameters(), self._lanes)
         chosen = set(select(list(named), self._include, self._exclude, check=False))
-        for lane, listener in zip(self._lanes, self._listeners, strict=True):
-            mine = {n: p for n, p in named.items() if owner.get(id(p), self._lanes[0]) is lane}
+        for lane, listener, mine in zip(self._lanes, self._listeners, parts, strict=True):
+            lane.optimized = set(map(id, lane.held()))
             if list(map(id, mine.values())) != list(map(id, lane.params.values())):
                 lane.params, lane.chosen = mine, chosen
                 listener.listen(mine.values())
@@ -355,15 +346,8 @@ class Watcher(Monitor):
 
     def _note_scalars(self, lane: Lane, scale: Any, skipped: bool) -> None:
         scalars = self._now.scalars
-        first = sum(
-            len(other.optimizer.param_groups) for other in self._lanes[: self._lanes.index(lane)]
-        )
-        for number, group in enumerate(lane.optimizer.param_groups, first):
-            rate = group.get("lr")
-            if type(rate) is float:
-                scalars[f"lr/{number}"] = rate
-            elif rate is not None:
-                scalars |= flat_scalars({f"lr/{number}": rate})
+        before = self._lanes[: self._lanes.index(lane)]
+        scalars |= flat_scalars(lane.rates(sum(len(x.optimizer.param_groups) for x in before)))
         if scale is not None:
             found_inf = getattr(lane.optimizer, "found_inf", None)
             flag = skipped if found_inf is None else found_inf > 0
@@ -407,11 +391,7 @@ class Watcher(Monitor):
             lane.withhold()
 
     def _investigate(self, lane: Lane, norm: float, grads: Measurement | None) -> Origin:
-        if grads is None or not lane.chosen.issuperset(lane.params):
-            named = {name: p.grad for name, p in lane.params.items() if p.grad is not None}
-            grads = measure("grad", list(named), list(named.values()), lane.backend)
-        _, parts = Pending({}, [lane.measure_params(), grads]).result()
-        known = what_is_known(build_snapshot(self.step, parts, {"grad/norm": norm}))
+        known = lane.known_of_failure(self.step, norm, grads)
         if self._replay is None:
             return known
         self._paused = True
