@@ -65,7 +65,7 @@ def train(model, optimizer):
     return loss.item()
 
 
-def main(folder):
+def show(folder):
     print(f"Left alone, training ends with a loss of {train(*build())}.")
 
     model, optimizer = build()
@@ -76,8 +76,10 @@ def main(folder):
         print(f"\nUnder the guard:\n{error}")
 
     model, optimizer = build()
-    with gv.watch(model, optimizer, folder, on_nonfinite="skip", replay=True):
-        warnings.simplefilter("ignore", gv.VitalsWarning)
+    with (
+        warnings.catch_warnings(action="ignore", category=gv.VitalsWarning),
+        gv.watch(model, optimizer, folder, on_nonfinite="skip", replay=True),
+    ):
         loss = train(model, optimizer)
     (event,) = gv.load(folder).events("nonfinite")
     print(f"\nWatched, it skips that step and ends with a loss of {loss:.3f}. The run records:")
@@ -88,8 +90,12 @@ def main(folder):
     print(f"\nIn JAX:\n{find_nonfinite(gradient, net.init(jax.random.key(0), x), x)}")
 
 
-if __name__ == "__main__":
+def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--dir", help="the run's folder (default: a temporary one)")
     with tempfile.TemporaryDirectory() as temporary:
-        main(parser.parse_args().dir or temporary)
+        show(parser.parse_args().dir or temporary)
+
+
+if __name__ == "__main__":
+    main()

@@ -20,21 +20,22 @@ MODEL = "distilbert/distilgpt2"
 LENGTH = 32
 
 
-def passages() -> list[dict[str, list[int]]]:
+def passages(model: str) -> list[dict[str, list[int]]]:
     text = " ".join(" ".join(topics.values()).split())[:60_000]
-    tokens = AutoTokenizer.from_pretrained(MODEL)(text, verbose=False).input_ids
+    tokens = AutoTokenizer.from_pretrained(model)(text, verbose=False).input_ids
     rows = [tokens[start : start + LENGTH] for start in range(0, len(tokens) - LENGTH, LENGTH)]
     return [{"input_ids": row, "labels": row} for row in rows]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--model", default=MODEL, help="a hub name or a folder")
     parser.add_argument("--steps", type=int, default=12)
     parser.add_argument("--learning-rate", type=float, default=5e-5)
     parser.add_argument("--dir", default="runs/distilgpt2", help="the run's folder")
     options = parser.parse_args()
 
-    rows = passages()
+    rows = passages(options.model)
     with tempfile.TemporaryDirectory() as scratch:
         arguments = TrainingArguments(
             scratch,
@@ -50,7 +51,7 @@ def main() -> None:
             dataloader_pin_memory=False,
         )
         Trainer(
-            AutoModelForCausalLM.from_pretrained(MODEL),
+            AutoModelForCausalLM.from_pretrained(options.model),
             arguments,
             train_dataset=rows[8:],
             eval_dataset=rows[:8],

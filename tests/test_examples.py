@@ -1,0 +1,66 @@
+"""Each example runs from its command line, with a small random GPT-2 in place of the download.
+
+`tests/comparison/test_ports.py` checks the ports' findings, and `tests/test_docs.py` runs the demo.
+"""
+
+import sys
+
+import pytest
+import torch
+
+import gradvitals as gv
+from examples import find_nan, finetune_distilgpt2, port_convnet, port_gpt2
+
+
+@pytest.fixture
+def run(monkeypatch, capsys, tmp_path):
+    def run(example, *words):
+        monkeypatch.chdir(tmp_path)
+        monkeypatch.setattr(sys, "argv", [example.__file__, *map(str, words)])
+        example.main()
+        return capsys.readouterr().out
+
+    return run
+
+
+@pytest.fixture(scope="module")
+def gpt2(tmp_path_factory):
+    from tokenizers import Tokenizer, models, pre_tokenizers
+    from transformers import GPT2Config, GPT2LMHeadModel, PreTrainedTokenizerFast
+
+    folder = tmp_path_factory.mktemp("gpt2")
+    words = dict.fromkeys(["?", *port_gpt2.TEXT.split()])
+    tokenizer = Tokenizer(models.WordLevel({word: i for i, word in enumerate(words)}, "?"))
+    tokenizer.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    PreTrainedTokenizerFast(tokenizer_object=tokenizer).save_pretrained(folder)
+    torch.manual_seed(0)
+    sizes = {"vocab_size": len(words), "n_positions": 32, "n_embd": 16, "n_head": 2, "n_layer": 2}
+    config = GPT2Config(**sizes, initializer_range=0.2, bos_token_id=0, eos_token_id=0)
+    GPT2LMHeadModel(config).save_pretrained(folder)
+    return folder
+
+
+def test_port_gpt2(run, gpt2, tmp_path):
+    shown = run(port_gpt2, "--model", gpt2, "--plot", "errors.png")
+    assert shown.count("No divergence") == 2
+    assert shown.count("First divergence") == len(port_gpt2.MISTAKES)
+    assert (tmp_path / "errors.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_port_convnet(run, monkeypatch):
+    monkeypatch.setattr(port_convnet, "MISTAKES", {"wrong GELU": "conv2"})
+    shown = run(port_convnet)
+    assert shown.count("No divergence") == shown.count("First divergence: 'conv2'") == 3
+
+
+def test_find_nan(run, tmp_path):
+    shown = run(find_nan, "--dir", "run")
+    assert shown.count("NaN born in the backward pass of 'unit' by SqrtBackward0 at step 3") >= 2
+    assert "batch rows: 5" in shown.partition("In JAX")[2]
+    assert gv.load(tmp_path / "run").events("nonfinite")
+
+
+def test_finetune_distilgpt2(run, gpt2, tmp_path):
+    shown = run(finetune_distilgpt2, "--model", gpt2, "--steps", 2, "--dir", "run")
+    assert "gradient norm  after clipping" in shown
+    assert gv.load(tmp_path / "run").series("grad/norm").steps.tolist() == [0, 1]
