@@ -15,6 +15,8 @@ import torch
 import gradvitals as gv
 from gradvitals._api.comparing import open_checkpoint
 from gradvitals.cli import main
+from gradvitals.core.rounding import Noise
+from gradvitals.tracking.comparison.weights import Layer, Spec
 from tests.comparison.helpers import altered, batch, mlp, square_mean
 
 VERSION_1 = Path(__file__).parents[1] / "fixtures" / "trace-v1.safetensors"
@@ -72,6 +74,50 @@ assert trace.gradients["0.weight"].tolist() == [[1.0, 2.0], [0.0, 0.0]]
 assert gv.compare(trace, {str(VERSION_1)!r}).ok
 """
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+def test_a_version_1_trace_opens_whole():
+    """The file is never written again: a new format gets a new file beside it."""
+    trace = gv.load_trace(VERSION_1)
+    assert (trace.framework, trace.calibrated, trace.deterministic) == ("torch", True, True)
+    assert trace.parameters["0.weight"].tolist() == [[3, 4], [1, -1]]
+    assert trace.specs == {"0.weight": Spec("0", "weight", "weight", (2, 2))}
+    assert trace.layers == {
+        "": Layer("Sequential"),
+        "0": Layer("Linear", axes="oi"),
+        "1": Layer("ReLU"),
+    }
+    assert trace.gradient_noise == {"0.weight": Noise()}
+    assert [(call.start, call.end) for call in trace.calls] == [(1, 2), (3, 4), (0, 5)]
+    slots = [slot for call in trace.calls for _, slot in call.slots()]
+    x, hidden, y = ([[1, 2]], [[3, 4]]), ([[11, -1]], [[1, 0]]), ([[11, 0]], [[1, 1]])
+    assert [(s.value.tolist(), s.grad.tolist()) for s in slots] == [x, hidden, hidden, y, x, y]
+    assert [s.channels for s in slots] == [-1, -1, None, None, None, None]
+
+    model = torch.nn.Sequential(torch.nn.Linear(2, 2, bias=False), torch.nn.ReLU())
+    fresh = gv.trace(gv.copy_weights(VERSION_1, model), torch.tensor([[1.0, 2.0]]), loss=torch.sum)
+    result = gv.compare(VERSION_1, fresh, isolate=True)
+    assert result.ok and not result.unmatched and len(result.checks) == 14
+
+
+def test_a_version_1_trace_keeps_its_dtypes_epsilons_and_noise():
+    """Equinox in bfloat16: an embedding of [0, 2, 1], then a LayerNorm, under a mean square."""
+    trace = gv.load_trace(VERSION_1.with_name("trace-v1-bfloat16.safetensors"))
+    assert (trace.framework, trace.names) == ("equinox", ["layers.0", "layers.1", ""])
+    assert trace.layers["layers.1"] == Layer("LayerNorm", 1e-3)
+    assert trace["layers.0"].inputs["0"].value.tolist() == [0, 2, 1]
+    assert trace["layers.0"].inputs["0"].grad is None
+    output = trace["layers.1"].outputs["0"]
+    assert output.value.dtype.name == output.grad.dtype.name == "bfloat16"
+    assert output.value.tolist() == [
+        [0.8671875, 0.53125, -1.3984375],
+        [-0.6015625, 1.40625, -0.8046875],
+        [-0.84765625, 1.3984375, -0.5546875],
+    ]
+    assert output.noise == Noise(0.0018402116786751252, 0.10206207261596574)
+    assert output.grad_noise == Noise(0.0005531842427287549, 0.04913531839612814)
+    assert list(trace.gradients) == list(trace.gradient_noise) == list(trace.parameters)
+    assert gv.compare(trace, trace).ok
 
 
 def test_newer_damaged_and_other_files_are_no_traces(tmp_path):
