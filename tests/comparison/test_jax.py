@@ -188,3 +188,65 @@ def test_bad_calls_name_the_fix():
         gv.trace(equinox_mlp(), x, variables={})
     with pytest.raises(TypeError, match="pass its variables"):
         gv.copy_weights(mlp(), Perceptron())
+
+
+class Encoder(eqx.Module):
+    att: eqx.nn.MultiheadAttention
+    first: eqx.nn.LayerNorm
+    mlp: eqx.nn.MLP
+    second: eqx.nn.LayerNorm
+
+    def __init__(self):
+        biases = {f"use_{part}_bias": True for part in ("query", "key", "value", "output")}
+        self.att = eqx.nn.MultiheadAttention(2, 8, **biases, key=KEY)
+        self.first, self.second = eqx.nn.LayerNorm(8), eqx.nn.LayerNorm(8)
+        self.mlp = eqx.nn.MLP(8, 8, 8, 1, key=KEY)
+
+    def __call__(self, x):
+        x = jax.vmap(self.first)(x + self.att(x, x, x))
+        return jax.vmap(self.second)(x + jax.vmap(self.mlp)(x))
+
+
+@pytest.fixture(scope="module")
+def encoder():
+    torch.manual_seed(0)
+    model, x = nn.TransformerEncoderLayer(8, 2, 8, batch_first=True).eval(), batch(2, 5, 8)
+    return gv.trace(model, x), gv.copy_weights(model, Encoder()), x.numpy()
+
+
+def test_the_dropout_inside_attention_is_not_taken_for_the_one_outside(encoder):
+    reference, port, x = encoder
+    candidate = gv.trace(port, x)
+    gv.compare(reference, candidate).assert_close()
+    gv.compare(candidate, reference).assert_close()
+
+
+def test_a_wrong_projection_inside_torchs_attention_is_named(encoder):
+    reference, port, x = encoder
+    port = eqx.tree_at(lambda port: port.att.key_proj.weight, port, replace_fn=jnp.transpose)
+    result = gv.compare(reference, gv.trace(port, x, calibrate=False))
+    assert result.first_divergence == "self_attn"
+    assert "'self_attn.k_proj.weight' is transposed" in result.hints[0]
+
+
+@pytest.mark.parametrize("transform", [eqx.filter_jit, eqx.filter_vmap, eqx.filter_checkpoint])
+def test_equinoxs_transformations_do_not_hide_the_layers(transform):
+    candidate = gv.trace(transform(equinox_mlp()), batch().numpy(), calibrate=False)
+    result = gv.compare(gv.trace(mlp(), batch()), candidate)
+    assert result.ok and not result.unmatched
+
+
+@pytest.mark.parametrize(("outputs", "name"), [(3, None), (4, None), (4, "up")])
+def test_a_transposed_convolution_is_flipped_although_neither_tree_has_types(outputs, name):
+    class Up(linen.Module):
+        @linen.compact
+        def __call__(self, x):
+            return linen.ConvTranspose(outputs, (2, 2), (2, 2), name=name)(x)
+
+    torch.manual_seed(0)
+    model, x = nn.Sequential(nn.ConvTranspose2d(3, outputs, 2, 2)), batch(2, 3, 3, 3)
+    images = np.moveaxis(x.numpy(), 1, -1)
+    variables = linen_port(Up(), model.state_dict(), images)
+    expected = np.moveaxis(model(x).detach().numpy(), 1, -1)
+    np.testing.assert_allclose(Up().apply(variables, images), expected, atol=1e-6)
+    gv.compare(variables, model.state_dict()).assert_close()

@@ -70,6 +70,8 @@ class _Side:
         self.free = dict.fromkeys([*self.weighted, *self.ran])
         self.names = {*self.free, *weights.specs}
         self.keys: dict[str, Key] = {}
+        self.prefix = ""
+        """What the keys leave out."""
 
     def left(self, names: Iterable[str]) -> list[str]:
         return [name for name in names if name in self.free]
@@ -131,6 +133,7 @@ class _Aligner:
             [ours[name] for name in a.left(a.weighted)] or list(ours.values()),
             b.left(b.weighted) or theirs,
         )
+        a.prefix, b.prefix = first, second
         a.keys = {name: key_of(new.removeprefix(first)) for name, new in ours.items()}
         b.keys = {name: key_of(name.removeprefix(second)) for name in theirs}
         left_out = {key_of(name.removeprefix(first)) for name in found.ignored}
@@ -213,7 +216,10 @@ class _Aligner:
                 related = ours[name] & theirs[other] or not (ours[name] or theirs[other])
                 if related and self._pair(name, other):
                     unlike = not ours[name] and a.type(name) != b.type(other)
-                    if ours[name] != theirs[other] or (unlike and is_positional(name)):
+                    # Without its prefix, `attention.dropout` is spelled like an outer `dropout`.
+                    inside = name.startswith(a.prefix) and other.startswith(b.prefix)
+                    stray = not (ours[name] or inside or name == other)
+                    if ours[name] != theirs[other] or stray or (unlike and is_positional(name)):
                         self.found.guessed.add(name)
 
     def _containers_by_content(self) -> None:

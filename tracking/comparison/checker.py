@@ -199,8 +199,10 @@ class Checker:
         check, pair, after = row.check, row.pair, self.values(row.link)
         found: list[str | None] = []
         if check.part == "output":
-            for wrong in parameters:
-                if not wrong.ok and wrong.layer == check.layer:
+            checked = {r.check.layer for r in rows if r.check.part == "output"}
+            for wrong in (wrong for wrong in parameters if not wrong.ok):
+                # A part with no check of its own, as in torch's attention, shows in its module's.
+                if next((n for n in ancestors(wrong.layer) if n in checked), MODEL) == check.layer:
                     found += wrong.hints or [f"{wrong.array!r} differs: {wrong.evidence}"]
             sides = (self.reference, pair.reference), (self.candidate, pair.candidate)
             found.append(hints.epsilon(check, *sides))

@@ -86,6 +86,11 @@ def _typed(weights: Weights, spec: Spec) -> str:
     return layer.axes if layer and known else ""
 
 
+def _named_transposed(spec: Spec) -> bool:
+    """Whether a kernel has the name that linen gives to a transposed convolution."""
+    return spec.layer.rpartition(".")[2].startswith("ConvTranspose_")
+
+
 def _conventions(spec: Spec, other: str, inputs_first: bool) -> list[str]:
     """The layouts that an array's name suggests, likeliest first, given its counterpart's."""
     space = len(spec.shape) - 2
@@ -105,6 +110,22 @@ def _conventions(spec: Spec, other: str, inputs_first: bool) -> list[str]:
     return ["s" * space + "io"] + (["ioo", "iio"] if space == 1 else [])
 
 
+def _layouts(a: Spec, b: Spec, ours: str, theirs: str, inputs_first: bool) -> list[tuple[str, str]]:
+    """The pairs of layouts to try, likeliest first. `ours` and `theirs` are those that are known."""
+    if not (ours or theirs) and len(a.shape) > 2 and {a.leaf, b.leaf} == {"weight", "kernel"}:
+        if a.leaf == "kernel":
+            return [(x, y) for y, x in _layouts(b, a, "", "", inputs_first)]
+        # A weight with its inputs first is a transposed convolution's, whose kernel Flax flips.
+        weights = _conventions(a, "f" if _named_transposed(b) else "", inputs_first)
+        return [(x, y) for x in weights for y in _conventions(b, x if "ios" in x else "", False)]
+    return list(
+        itertools.product(
+            [ours] if ours else _conventions(a, theirs, inputs_first),
+            [theirs] if theirs else _conventions(b, ours, inputs_first),
+        )
+    )
+
+
 def between_parameters(
     reference: Weights, candidate: Weights, pairs: Mapping[str, str]
 ) -> dict[str, Bridge | None]:
@@ -120,10 +141,7 @@ def between_parameters(
 
     def bridge(a: Spec, b: Spec) -> Bridge | None:
         ours, theirs = _typed(reference, a), _typed(candidate, b)
-        layouts = itertools.product(
-            [ours] if ours else _conventions(a, theirs, votes > 0),
-            [theirs] if theirs else _conventions(b, ours, votes > 0),
-        )
+        layouts = _layouts(a, b, ours, theirs, votes > 0)
         choices = [Bridge(_by_letters(a.shape, x), _by_letters(b.shape, y)) for x, y in layouts]
         if not (ours and theirs):
             plain = Bridge(_as_is(a.shape), _as_is(b.shape))

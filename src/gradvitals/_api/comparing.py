@@ -32,6 +32,12 @@ def _is_module(x: Any, *libraries: str) -> bool:
     return any(isinstance(x, getattr(sys.modules.get(name), "Module", ())) for name in libraries)
 
 
+def _is_transformed(x: Any) -> bool:
+    """Whether this is `jax.jit(model)` or the like. Equinox's own wrappers are modules too."""
+    plumbing = type(x).__module__.startswith("equinox._")
+    return (plumbing or not _is_module(x, *_JAX_LIBRARIES)) and hasattr(x, "__wrapped__")
+
+
 def trace(
     model: Any,
     /,
@@ -55,8 +61,7 @@ def trace(
     """
     if loss is not None and not callable(loss):
         raise TypeError(f"loss is a {type(loss).__name__}: pass a function of the model's output")
-    # `jax.vmap(model)` and `jax.jit(model)` are functions that remember the model.
-    while not _is_module(model, *_JAX_LIBRARIES) and hasattr(model, "__wrapped__"):
+    while _is_transformed(model):
         model = model.__wrapped__
     subject: Subject
     if _is_module(model, "torch.nn"):
