@@ -14,11 +14,14 @@ from gradvitals.adapters.jax.sites import in_scope
 from gradvitals.core.nonfinite import Birth, affected_rows, describe, does_harm, earliest, value_of
 from gradvitals.core.origin import Origin
 
+_LIMITS = {"ClipState": ("last", "memory"), "ReduceLROnPlateauState": ("best_value",)}
+
 
 def find_nonfinite(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Origin | None:
     """Run `fn(*args, **kwargs)` and say where a NaN or an inf in its result was born.
 
-    The loss that `jax.grad` drops and the state that an nnx module updates count as results.
+    The loss that `jax.grad` drops and the state that an nnx module updates count as results. A
+    clipper's limit, which is inf until it has seen enough steps, does not.
 
     Returns None if the result is finite, whatever was masked away on the way to it, or holds
     nothing worse than a -inf mask. `fn` is anything that `jax.jit` could trace: a model, a loss,
@@ -47,18 +50,24 @@ def find_nonfinite(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Orig
         fn, args, kwargs = jax.tree.unflatten(
             structure, [next(remaining) if _is_array(x) else x for x in leaves]
         )
-        named = list(_named(intercept(fn, in_scope)(*args, **kwargs)))
+        result = intercept(fn, in_scope)(*args, **kwargs)
+        named = list(_named(result))
         # An nnx step returns its loss, and writes the new weights to its arguments.
         unchanged = set(map(id, traced))
         state = [*_named(fn), *_named(_arguments(fn, args, kwargs))]
         named += [(name, x) for name, x in state if id(x) not in unchanged]
+        limits = _limits((result, fn, args, kwargs))
+        named = [(name, x) for name, x in named if id(x) not in limits]
         outputs[:] = [name for name, _ in named]
         return [x for _, x in named]
 
     arguments = _arguments(fn, args, kwargs)
     batch = {id(x): len(x) for x in _batch(list(arguments.values())) if x.ndim}
     names = {id(x): name for name, x in [*_named(fn), *_named(arguments)]}
-    given = [_input(x, names.get(id(x), "argument"), id(x) in batch) for x in arrays]
+    limits = _limits((fn, args, kwargs))
+    given = [
+        _input(x, names.get(id(x), "argument"), id(x) in batch, id(x) in limits) for x in arrays
+    ]
     interpreter = Interpreter(set(batch.values()))
     # JAX's own checks would stop at the first NaN, harmless or not.
     with jax.debug_nans(False), jax.debug_infs(False):
@@ -110,7 +119,20 @@ def _batch(arguments: list[Any]) -> list[Any]:
     return [x for x in (*arguments, *last) if _is_array(x)]
 
 
-def _input(x: Any, name: str, batched: bool) -> Value:
+def _limits(tree: Any) -> set[int]:
+    """The ids of the arrays in optimizer states that hold inf for "no limit yet"."""
+
+    def fields(node: Any) -> tuple[str, ...]:
+        return _LIMITS.get(type(node).__name__, ()) if isinstance(node, tuple) else ()
+
+    found: set[int] = set()
+    for node in filter(fields, jax.tree.leaves(tree, is_leaf=lambda node: bool(fields(node)))):
+        found.update(map(id, jax.tree.leaves([getattr(node, name, ()) for name in fields(node)])))
+        found |= _limits(list(node))
+    return found
+
+
+def _input(x: Any, name: str, batched: bool, intended: bool) -> Value:
     found = kind(x)
     if found is None:
         return Value(x)
@@ -122,4 +144,4 @@ def _input(x: Any, name: str, batched: bool) -> Value:
         inputs=describe({name: host}),
         arrays=(name,),
     )
-    return Value(x, Birth(origin, mask=found == "-inf"))
+    return Value(x, Birth(origin, mask=intended or found == "-inf"))

@@ -7,6 +7,7 @@ import pytest
 from flax import linen, nnx
 from jax import lax
 
+from gradvitals.adapters import optax as gvo
 from gradvitals.adapters.jax import find_nonfinite
 
 
@@ -293,3 +294,28 @@ def test_bad_arguments():
         find_nonfinite(batch())
     with pytest.raises(TypeError, match="outside jit"):
         jax.jit(lambda x: find_nonfinite(jnp.log, x))(batch())
+
+
+@pytest.mark.parametrize(
+    "tx",
+    [
+        gvo.observe(gvo.skip_outliers(optax.chain(gvo.auto_clip(window=4), optax.sgd(0.1)))),
+        optax.chain(gvo.z_clip(), optax.sgd(0.1)),
+        optax.chain(optax.sgd(0.1), optax.contrib.reduce_on_plateau(accumulation_size=5)),
+    ],
+    ids=["skip", "z_clip", "plateau"],
+)
+def test_a_limit_that_is_still_inf_is_no_origin(tx):
+    @jax.jit
+    def step(w, state, x):
+        loss, grads = jax.value_and_grad(lambda w: jnp.log(x * w).mean())(w)
+        updates, state = tx.update(grads, state, w, value=loss)
+        return w + updates, state, loss
+
+    w = jnp.ones(3)
+    assert find_nonfinite(step, w, tx.init(w), batch()) is None
+    w, state, _ = step(w, tx.init(w), batch())
+    for row, value in (([1, -1, 1], "nan"), ([1, 0, 1], "inf")):
+        origin = find_nonfinite(step, w, state, batch(row))
+        assert (*facts(origin), origin.operation) == ("forward", value, (2,), "log")
+    assert facts(find_nonfinite(step, w, state, batch(np.inf))) == ("input", "inf", (2,))
