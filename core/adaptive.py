@@ -160,7 +160,9 @@ class ZClip:
         kept = xp.sqrt(1 - weight)
         spread = gap * xp.sqrt(weight) * xp.where(warm, 1 - weight, kept)
         memory = xp.stack([mean + weight * gap, xp.hypot(deviation * kept, spread)])
-        return _advance(state, memory, finite, xp.where(warm, limit, math.inf), fired, xp)
+        # A warm-up of zeros would set a limit of zero, from which the averages never rise.
+        telling = finite & ((norm > 0) | (mean > 0))
+        return _advance(state, memory, telling, xp.where(warm, limit, math.inf), fired, xp)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -279,7 +279,7 @@ class NumpyBackend(Backend):
         return np.array(arrays)
 
     def join(self, arrays: Sequence[Array]) -> Array:
-        return np.concatenate(arrays, axis=None)
+        return np.concatenate(list(map(np.asarray, arrays)), axis=None)
 
     def on_host(self, x: Array) -> bool:
         return True

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gradvitals.core.backend import Array, Backend, quiet, row_axes
+from gradvitals.core.backend import HOST, Array, Backend, quiet, row_axes
 from gradvitals.core.blocks import Reduction, joined, packed, pieces, reduce
 from gradvitals.core.names import Patterns
 from gradvitals.core.scaling import safe_scale, squares_are_sound
@@ -123,6 +123,7 @@ def _quick_norm(arrays: Sequence[Array], order: float, backend: Backend) -> tupl
 @quiet
 def total_norm(arrays: Sequence[Array], order: float, backend: Backend) -> tuple[Norm, Array]:
     """The norm of arrays taken together, and which of them are finite."""
+    backend = backend if arrays else HOST
     xp = backend.xp
 
     def careful() -> tuple[Norm, Array]:

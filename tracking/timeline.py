@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping
-from typing import Literal, TypeAlias
+from typing import Any, Literal, TypeAlias
 
 from gradvitals.tracking.records import Event, Snapshot, ratios
 from gradvitals.tracking.run import Run
@@ -10,6 +10,7 @@ from gradvitals.tracking.store import Cut
 
 Repeat: TypeAlias = Literal["last", "mean", "sum"]
 """What to do with a key that is logged more than once in a step."""
+_MOST_EARLY = 4096
 
 
 class Timeline:
@@ -30,6 +31,8 @@ class Timeline:
         self._late: dict[int, dict[str, float]] = {}
         self._unheard = False
         self._between = False
+        self._early: list[tuple[int | None, Mapping[str, float], Repeat, float]] | None = []
+        """What was logged before the first record, while that is little."""
 
     def continues(self, earlier: Run) -> None:
         self._earlier = earlier if len(earlier.steps()) else None
@@ -42,6 +45,14 @@ class Timeline:
     def record(self, snapshot: Snapshot) -> None:
         """Add a step's arrays. Going back to an earlier step replaces the timeline from there."""
         step, late, self._late = snapshot.step, self._late, {}
+        early, self._early = self._early, None
+        if (
+            early
+            and step < self.open.step
+            and any(at is None for at, *_ in early)
+            and step == (self._start or 0)
+        ):
+            self._refile(step, early)
         if self.recorded is not None and step < self.recorded:
             self._cut(step, self.step, own=True)
             if step in late:
@@ -51,6 +62,13 @@ class Timeline:
         self.recorded, self._between = step, False
         self.add(snapshot)
 
+    def _refile(self, step: int, early: list[Any]) -> None:
+        """Repeats of a key were taken for steps, and prove to be the micro-batches of one."""
+        self.unsaved.append(Cut(step, own=True))
+        self.finished, self.open, self._unheard = [], Snapshot(-1), False
+        for at, values, repeat, time in early:
+            self._file(step if at is None else at, values, repeat, time)
+
     def nothing_new(self) -> None:
         """A write found no new step, as happens between the micro-batches of the next one."""
         self._between = True
@@ -58,14 +76,20 @@ class Timeline:
     def log(
         self, step: int | None, values: Mapping[str, float], repeat: Repeat, time: float
     ) -> None:
-        if step is None:
-            for key, value in values.items():
-                self.log(self._step_of(key, repeat), {key: value}, repeat, time)
+        if self._early is not None:
+            self._early.append((step, values, repeat, time))
+            self._early = self._early if len(self._early) < _MOST_EARLY else None
+        if step is not None:
+            self._file(step, values, repeat, time)
             return
+        for key, value in values.items():
+            self._file(self._step_of(key, repeat), {key: value}, repeat, time)
+
+    def _file(self, step: int, values: Mapping[str, float], repeat: Repeat, time: float) -> None:
         earlier = self._earlier
         if earlier is not None and (
             self._start is not None
-            or any(key in earlier and earlier.series(key).steps[-1] >= step for key in values)
+            or any(key in earlier and step in earlier.series(key).steps for key in values)
             or step > earlier.steps()[-1]
         ):
             self._leave_earlier(earlier, step)

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from gradvitals.adapters.torch.backend import BACKEND
+from gradvitals.adapters.torch.backward import graph_task, in_backward
 from gradvitals.adapters.torch.hooks import Hooks
 from gradvitals.adapters.torch.shards import holds_values, local
 from gradvitals.core.measurement import Measurement, measure
@@ -41,10 +42,6 @@ def bounds_of(module: nn.Module) -> tuple[float, float] | None:
     return next((bounds for types, bounds in _BOUNDS if isinstance(module, types)), None)
 
 
-def in_backward() -> bool:
-    return torch._C._current_graph_task_id() != -1
-
-
 def _tensors(value: Any, path: str = "", depth: int = 4) -> Iterator[tuple[str, Tensor]]:
     if isinstance(value, Tensor):
         plain = type(value) in (Tensor, nn.Parameter) or holds_values(value)
@@ -71,8 +68,11 @@ def _named(name: str, value: Any) -> list[tuple[str, Tensor]]:
 class _Pass:
     """One forward pass. It counts as training only once a backward pass has gone through it."""
 
-    def __init__(self, with_histograms: bool) -> None:
-        self.trained = False
+    def __init__(self, with_histograms: bool, training_mode: bool) -> None:
+        self.training_mode = training_mode
+        self.task: int | None = None
+        """The latest backward pass to have gone through it."""
+        self.inputs: set[str] = set()
         self.order: dict[str, None] = {}
         self._with_histograms = with_histograms
         self._done: list[Measurement] = []
@@ -132,7 +132,6 @@ class Activations:
         self._trained: list[_Pass] = []
         self._waiting: deque[_Pass] = deque(maxlen=_MOST_WAITING)
         self._pass: _Pass | None = None
-        self._mode = root.training
         self._inside_model = False
         self._axis = (0, -1)
 
@@ -164,7 +163,8 @@ class Activations:
 
     def collect(self, scale: Any) -> tuple[list[Measurement], list[str]]:
         """End the step: its measurements, and the names in the order of execution."""
-        passes = self._trained
+        # Beside training, a gradient in eval mode is a saliency map, an attack or a validation.
+        passes = [one for one in self._trained if one.training_mode] or self._trained
         self.disarm()
         self._tensor_hooks.remove()
         self._trained, self._pass = [], None
@@ -176,9 +176,14 @@ class Activations:
         ]
         return found, list({name: None for one in passes for name in one.order})
 
+    def forget_earlier(self) -> None:
+        """Drop the forward passes that the present backward pass has not gone through."""
+        self._trained = [one for one in self._trained if one.task == graph_task()]
+
     def _current(self) -> _Pass:
-        if self._pass is None or (self._mode != self._root.training and not self._inside_model):
-            self._pass, self._mode = _Pass(self._with_histograms), self._root.training
+        mode = self._root.training
+        if self._pass is None or (self._pass.training_mode != mode and not self._inside_model):
+            self._pass = _Pass(self._with_histograms, mode)
             self._waiting.append(self._pass)
         return self._pass
 
@@ -196,9 +201,15 @@ class Activations:
             self._follow(current, "activation_grad", label, x)
 
     def _input(self, name: str, args: Any, kwargs: Any) -> None:
-        if torch.is_grad_enabled():
-            for label, x in _named(name, (*args, *kwargs.values())):
-                self._follow(self._current(), "input_grad", label, x)
+        if not torch.is_grad_enabled():
+            return
+        current = self._current()
+        if not in_backward():
+            current.inputs.add(name)
+        elif name in current.inputs:
+            return  # Checkpointing calls it again with the tensor that is already followed.
+        for label, x in _named(name, (*args, *kwargs.values())):
+            self._follow(current, "input_grad", label, x)
 
     def _unit_axis(self, module: nn.Module, x: Tensor) -> int:
         """A module that does not care, such as ReLU, keeps the axis of the one before it."""
@@ -216,9 +227,9 @@ class Activations:
         def arrived(grad: Tensor | None) -> None:
             nonlocal heard
             heard = True
-            if not current.trained:
-                current.trained = True
+            if current.task is None:
                 self._trained.append(current)
+            current.task = graph_task()
             for _, plain in _tensors(grad):
                 current.add(kind, name, plain)
 

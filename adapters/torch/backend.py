@@ -16,7 +16,7 @@ from gradvitals.core.backend import HOST, Array, Backend, Children, Sums, Transf
 from gradvitals.core.blocks import Reduction, reduce_in_blocks
 
 _HOST_BLOCK, _DEVICE_BLOCK = 1 << 20, 1 << 22
-_RUN = 256
+_RUN = 128
 """torch's norm adds in sequence, which is accurate on runs this short and 1% off at 1e8."""
 _WORKABLE = (torch.float32, torch.float64, torch.complex64, torch.complex128)
 _PLAIN = (Tensor, torch.nn.Parameter)
@@ -121,7 +121,7 @@ class TorchBackend(Backend):
         return all(x.is_cpu and x.layout is torch.strided and type(x) in _PLAIN for x in arrays)
 
     def to_host(self, x: Tensor) -> Array:
-        return (self.promote(x) if x.dtype.is_floating_point else x).numpy(force=True)
+        return (self.promote(x) if x.is_floating_point() or x.is_complex() else x).numpy(force=True)
 
     def from_host(self, values: Array, like: Tensor) -> Tensor:
         return torch.from_numpy(values)
@@ -223,7 +223,7 @@ class TorchBackend(Backend):
             return squares
         x = self._real_block(rows)
         height, width = x.shape
-        if width % _RUN or width < 128 * _RUN:
+        if width % _RUN or width < 256 * _RUN:
             return torch.mul(x, x, out=_scratch.like(x, 1, x.dtype)).sum(1)
         runs: Tensor = torch.linalg.vector_norm(x.view(height, -1, _RUN), dim=2)
         return runs.square_().sum(1)

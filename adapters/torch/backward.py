@@ -8,6 +8,13 @@ from torch import Tensor, nn
 
 from gradvitals.adapters.torch.hooks import Hooks
 
+graph_task = torch._C._current_graph_task_id
+"""The number of the backward pass that this thread is in, or -1."""
+
+
+def in_backward() -> bool:
+    return graph_task() != -1
+
 
 def _at_end(callback: Callable[[], None]) -> None:
     torch.autograd.Variable._execution_engine.queue_callback(callback)
@@ -35,7 +42,7 @@ class BackwardListener:
             p.requires_grad_(trainable)
 
     def _accumulated(self, p: Tensor) -> None:
-        task = _task_id()
+        task = graph_task()
         if task != self._task:
             self._task = task
             self._began(p)
@@ -43,6 +50,3 @@ class BackwardListener:
 
     def remove(self) -> None:
         self._hooks.remove()
-
-
-_task_id = torch._C._current_graph_task_id

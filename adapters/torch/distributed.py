@@ -156,7 +156,8 @@ class DistributedWatcher(Watcher):
         if self._averaged_late and not skipped:
             lane.reading = None
             # Only a fused optimizer's gradients still carry the loss scale.
-            lane.backward_passes = int(getattr(lane.optimizer, "grad_scale", None) is not None)
+            lane.scaled = getattr(lane.optimizer, "grad_scale", None) is not None
+            lane.backward_passes = int(lane.scaled)
         reading, size = lane.reading or self._read(lane), self._team.size
         exchange = self._exchange(lane)
         # A rank that does not sample knows without looking that not all do.
@@ -180,7 +181,7 @@ class DistributedWatcher(Watcher):
 
         self._catch_up()
         self._norm_lost |= bool(figures["unread"])
-        norm = reading.norm / (float(scale or 1) if lane.backward_passes or skipped else 1)
+        norm = reading.norm / (float(scale or 1) if lane.scaled or skipped else 1)
         if self._cadence.alarming(norm):
             self._pools |= figures["measured"] == size
             self._cadence.request()

@@ -45,6 +45,8 @@ class Lane:
         self.reading: Reading | None = None
         self.weights: Weights | None = None
         self.backward_passes = 0
+        self.scaled = False
+        """Whether a backward pass made the reading, which then carries any loss scale."""
         self.first_norm: Any = None
         self.carried: Any = None
         self._with_histograms = with_histograms
@@ -56,6 +58,26 @@ class Lane:
 
     def grads(self) -> list[Tensor]:
         return [grad for p in self.params.values() if (grad := p.grad) is not None]
+
+    def has_strays(self) -> bool:
+        """Whether some of the trainable parameters are not the optimizer's."""
+        return any(p.requires_grad and id(p) not in self.optimized for p in self.params.values())
+
+    def received(self) -> list[Tensor]:
+        """The gradients that the optimizer will see."""
+        mine = (p for p in self.params.values() if id(p) in self.optimized)
+        return [grad for p in mine if (grad := p.grad) is not None]
+
+    def was_cleared(self) -> bool:
+        """As a gradient lands: whether those of the last backward pass are gone."""
+        if self.updating or self.reading is None:
+            return False
+        return len(self.grads()) < len(self.reading.versions)
+
+    def begin_step(self) -> None:
+        """Undo what a step that raised has left behind."""
+        self.restore()
+        self.updating = False
 
     def norm(self, grads: list[Tensor]) -> Any:
         return norm_value(grads, self.backend)
@@ -103,7 +125,7 @@ class Lane:
 
     def applied_norm(self, reading: Reading, verify: bool) -> Any:
         """The norm now, which is taken again only if the gradients may have changed."""
-        grads = self.grads()
+        grads = self.received()
         untouched = _versions(grads) == reading.versions
         if (
             untouched

@@ -58,7 +58,7 @@ class ShardLane(Lane):
         return Share(known=False)
 
     def present_share(self) -> Share:
-        grads = self.grads()
+        grads = self.received()
         return self._share(grads, settled(grads))
 
     def note_carried(self, fresh: Tensor) -> None:

@@ -52,6 +52,8 @@ def check_options(options: Mapping[str, Any]) -> None:
 class TrainerWatcher(Watcher):
     """A watcher whose steps are numbered and delimited by a trainer."""
 
+    _counts_steps = False
+
     def __init__(self, *args: Any, **options: Any) -> None:
         self._finished: int = options["start_step"] - 1
         self._start = self._epoch_began = self._finished + 1

@@ -12,13 +12,14 @@ from torch import Tensor, nn
 from torch.amp.grad_scaler import GradScaler
 from torch.optim import Optimizer
 
-from gradvitals.adapters.torch.activations import Activations, in_backward
+from gradvitals.adapters.torch.activations import Activations
 from gradvitals.adapters.torch.backend import BACKEND
-from gradvitals.adapters.torch.backward import BackwardListener
+from gradvitals.adapters.torch.backward import BackwardListener, in_backward
 from gradvitals.adapters.torch.hooks import Hooks
 from gradvitals.adapters.torch.lane import Lane, Reading, share_out
 from gradvitals.adapters.torch.naming import compiled_parts, named_modules, named_parameters
 from gradvitals.adapters.torch.scaler import ScalerTap, calling_scaler
+from gradvitals.adapters.torch.stepping import StepListener
 from gradvitals.adapters.torch.updates import BUDGET
 from gradvitals.core.errors import listed
 from gradvitals.core.measurement import Measurement
@@ -43,6 +44,7 @@ class _Step:
     measurements: list[Measurement] = dataclasses.field(default_factory=list)
     events: list[Event] = dataclasses.field(default_factory=list)
     forward_passes: int = 0
+    last_sizes: dict[str, float] = dataclasses.field(default_factory=dict)
     doubtful: dict[str, float] | None = None
     """The sizes of a forward pass in eval mode, which counts only if a backward pass follows."""
     loss: float = 0.0
@@ -50,6 +52,8 @@ class _Step:
 
 class Watcher(Monitor):
     """What `gradvitals.watch` returns. It documents the arguments."""
+
+    _counts_steps = True
 
     def __init__(
         self,
@@ -77,12 +81,15 @@ class Watcher(Monitor):
         self._begun, self._paused = True, False
         self._sees_forward = self._counts_batches = self._alarmed = self._looked_for_scaler = False
         self._trains_in_eval_mode = False
+        self._uneven = False
+        """Whether the optimizers update at different rates, so that each update is a step."""
         self._blind_steps = 0
         self._autocast: str | None = None
         self._logged: set[str] = set()
         self._hooks, self._lazy_hooks = Hooks(), Hooks()
         self._scaler = None if scaler is None else self._tap(scaler)
         self._lanes = [self._new_lane(each) for each in optimizers]
+        self._step_listeners: list[StepListener] = []
         self._listeners = [self._attach(lane) for lane in self._lanes]
         self._hooks.before(model, self._safely(self._before_forward))
         self._activations = self._hook_activations(modules, input_grads) if activations else None
@@ -101,7 +108,8 @@ class Watcher(Monitor):
         if self._finalizer.alive and self._now.norms:
             self._safely(self._finish)()
         self._paused = True
-        for part in (self._hooks, self._lazy_hooks, self._scaler, *self._listeners):
+        listeners = *self._listeners, *self._step_listeners
+        for part in (self._hooks, self._lazy_hooks, self._scaler, *listeners):
             if part is not None:
                 part.remove()
         if self._activations is not None:
@@ -142,10 +150,8 @@ class Watcher(Monitor):
         def bound(method: Callable[..., Any]) -> Callable[..., Any]:
             return self._safely(functools.partial(method, lane))
 
-        # A compiled optimizer step would otherwise trace the hooks.
-        eager: Callable[..., Any] = torch.compiler.disable
-        self._hooks.add(lane.optimizer.register_step_pre_hook(eager(bound(self._before_step))))
-        self._hooks.add(lane.optimizer.register_step_post_hook(eager(bound(self._after_step))))
+        moments = lane.begin_step, bound(self._before_update), bound(self._after_step)
+        self._step_listeners.append(StepListener(lane.optimizer, *moments))
         return BackwardListener(bound(self._backward_began), bound(self._backward_ended))
 
     def _hook_activations(
@@ -170,6 +176,7 @@ class Watcher(Monitor):
         )
 
     def _find_parameters(self) -> None:
+        self._regrouped = False
         named, parts = share_out(self._named_parameters(), self._lanes)
         chosen = set(select(list(named), self._include, self._exclude, check=False))
         for lane, listener, mine in zip(self._lanes, self._listeners, parts, strict=True):
@@ -195,10 +202,10 @@ class Watcher(Monitor):
 
     def _current_step(self, keys: Iterable[str]) -> int:
         if not self._sees_forward:
-            # With no forward pass to go by, a key that comes round again opens the next step.
+            # With no forward pass to go by, a key that came before the last update opens a step.
             if not self._logged.isdisjoint(keys):
                 self._begin()
-            self._logged.update(keys)
+            self._logged.update(keys if self._begun else ())
         if self._begun and isinstance(keys, dict) and isinstance(loss := keys.get("loss"), float):
             self._now.loss += loss
         return self.step if self._begun else self.step - 1
@@ -252,7 +259,7 @@ class Watcher(Monitor):
     def _count_forward(self, sizes: dict[str, float]) -> None:
         now = self._now
         self._begun = self._sees_forward = True
-        now.forward_passes += 1
+        now.forward_passes, now.last_sizes = now.forward_passes + 1, sizes
         for key, size in sizes.items():
             now.scalars[key] = now.scalars.get(key, 0.0) + size
 
@@ -269,12 +276,21 @@ class Watcher(Monitor):
         if self._now.doubtful is not None and self._trains_in_eval_mode:
             self._count_forward(self._now.doubtful)
         self._now.doubtful = None
+        if lane.backward_passes and len(self._lanes) == 1 and lane.was_cleared():
+            self._start_over(lane)
         if self._sampling and not lane.backward_passes and not lane.updating:
             lane.note_carried(first)
 
+    def _start_over(self, lane: Lane) -> None:
+        """The loop has thrown a backward pass away, which is then no part of the step."""
+        lane.backward_passes, self._now.forward_passes = 0, min(self._now.forward_passes, 1)
+        self._now.scalars |= self._now.last_sizes
+        if self._activations is not None:
+            self._activations.forget_earlier()
+
     def _backward_ended(self, lane: Lane) -> None:
         if not lane.updating:
-            reading = self._read(lane)
+            reading, lane.scaled = self._read(lane), True
             lane.backward_passes += 1
             if lane.backward_passes == 1:
                 lane.first_norm = reading.norm
@@ -293,28 +309,13 @@ class Watcher(Monitor):
 
         return lane.read(wanted)
 
-    def _before_step(self, lane: Lane, _: Optimizer, args: Any, kwargs: Any) -> Any:
-        lane.restore()
-        lane.updating = False
-        closure = args[1] if len(args) > 1 else kwargs.get("closure")
-        if closure is None:
-            self._before_update(lane)
-            return None
-
-        def then_look() -> Any:
-            loss = closure()
-            if not lane.updating:
-                self._safely(self._before_update)(lane)
-            return loss
-
-        if len(args) > 1:
-            return (args[0], then_look, *args[2:]), kwargs
-        return args, kwargs | {"closure": then_look}
-
     def _before_update(self, lane: Lane, skipped: bool = False) -> None:
         if lane.stepped:
             self._finish(interrupted=True)
         lane.updating = True
+        if len(lane.optimized) != len(lane.held()):
+            lane.optimized = set(map(id, lane.held()))
+            self._regrouped = True
         if self._activations is not None:
             self._activations.disarm()
         if not self._looked_for_scaler:
@@ -324,7 +325,7 @@ class Watcher(Monitor):
         now, scale = self._now, self._scale()
         # Without a backward pass the gradients were set by hand, and any scale is already off.
         reading = lane.reading or self._read(lane)
-        carried = scale if lane.backward_passes or skipped else None
+        carried = scale if lane.scaled or skipped else None
         norm = reading.norm if carried is None else reading.norm / carried
         now.norms.append(norm)
         self._note_scalars(lane, carried, skipped)
@@ -385,7 +386,9 @@ class Watcher(Monitor):
                 raise NonFiniteError(origin)
             action = " The update is skipped." if self._on_nonfinite == "skip" else ""
             self._warn("nonfinite", f"{origin}{action}")
-        if self._on_nonfinite == "skip":
+        # The optimizer never clears a NaN in a parameter that it does not hold, nor is it harmed.
+        spared = lane.has_strays() and self._now.applied and math.isfinite(self._now.applied[-1])
+        if self._on_nonfinite == "skip" and not spared:
             self._now.scalars["skipped"] = 1.0
             del self._now.applied[-1:]
             lane.withhold()
@@ -402,7 +405,7 @@ class Watcher(Monitor):
         finally:
             self._paused = False
 
-    def _after_step(self, lane: Lane, *_: Any) -> None:
+    def _after_step(self, lane: Lane) -> None:
         if not lane.updating:
             return
         lane.restore()
@@ -410,12 +413,12 @@ class Watcher(Monitor):
         lane.updating, lane.stepped, lane.reading = False, True, None
         for other in self._lanes:
             other.backward_passes = 0
-        lane.carried = None
+        lane.carried, lane.scaled = None, False
         try:
             if weights is not None:
                 self._now.measurements.append(weights.change(self._histograms))
         finally:
-            if all(other.stepped for other in self._lanes):
+            if self._uneven or all(other.stepped for other in self._lanes):
                 self._finish()
             else:
                 self._prepare()
@@ -432,6 +435,7 @@ class Watcher(Monitor):
         """End the step: when every optimizer has made its update, or one makes its second."""
         now, step = self._now, self.step
         self._now, self._begun = _Step(), interrupted
+        self._uneven |= interrupted and self._counts_steps
         self.step += 1
         for lane in self._lanes:
             lane.stepped = False
@@ -444,7 +448,7 @@ class Watcher(Monitor):
         if self._sampling:
             order = self._collect_activations(now)
             self._find_parameters()
-        elif any(len(lane.optimized) != len(lane.held()) for lane in self._lanes):
+        elif self._regrouped:
             self._find_parameters()
         self._submit(step, now.scalars, now.measurements, now.events, order)
         if self._replay is not None:
@@ -457,7 +461,7 @@ class Watcher(Monitor):
             return order
         found, executed = self._activations.collect(now.scalars.get("loss_scale"))
         now.measurements += found
-        self._blind_steps = 0 if executed else self._blind_steps + 1
+        self._blind_steps = 0 if executed or self._uneven else self._blind_steps + 1
         if self._blind_steps == 2:
             self._cannot_see("this model")
             self._activations = None

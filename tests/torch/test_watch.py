@@ -237,7 +237,8 @@ def test_several_optimizers_each_give_their_own_gradient(tmp_path, critic_steps)
             optimizers[name].step()
     for name, norms in wanted.items():
         close(values(tmp_path, f"grad/{name}.weight/norm"), norms, 1e-6)
-    assert len(values(tmp_path, "grad/norm")) == 2 * critic_steps
+    # Optimizers that go at different rates get a step for each update.
+    assert len(values(tmp_path, "grad/norm")) == {1: 2, 2: 6}[critic_steps]
     assert not values(tmp_path, "grad/carried_norm").any()
 
 

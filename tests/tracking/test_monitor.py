@@ -205,3 +205,25 @@ def test_bad_options_create_nothing(tmp_path, options):
     with pytest.raises((ValueError, TypeError), match="pass"):
         gv.Monitor(tmp_path / "run", **options)
     assert not list(tmp_path.iterdir())
+
+
+def test_micro_batches_logged_before_the_first_record_keep_their_mean(tmp_path):
+    with gv.Monitor(tmp_path) as monitor:
+        for step in range(3):
+            for part in range(4):
+                monitor.log({"loss": 10 * step + part})
+                monitor.flush()
+            monitor.record(step, grads=np.ones(2))
+    assert [x.tolist() for x in gv.load(tmp_path).series("loss")] == [[0, 1, 2], [1.5, 11.5, 21.5]]
+
+
+def test_evaluating_an_old_checkpoint_later_hides_nothing(tmp_path):
+    with gv.Monitor(tmp_path) as monitor:
+        for step in range(5):
+            monitor.record(step, grads=np.ones(2))
+        monitor.log({"val": 1}, 4)
+    with gv.Monitor(tmp_path) as monitor:
+        monitor.log({"val": 2}, 2)
+    run = gv.load(tmp_path)
+    assert len(run.series("grad/norm").steps) == 5
+    assert [x.tolist() for x in run.series("val")] == [[2, 4], [2, 1]]

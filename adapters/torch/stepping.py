@@ -1,0 +1,74 @@
+"""Learn when an optimizer is about to use its gradients, and when it has done so."""
+
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.optim import Optimizer
+
+from gradvitals.adapters.torch.hooks import Hooks
+
+
+class StepListener:
+    """Calls `entered`, `ready` and `done` once for each call of `step`.
+
+    With a closure, the gradients are ready only when that has run for the first time.
+    """
+
+    def __init__(
+        self,
+        optimizer: Optimizer,
+        entered: Callable[[], None],
+        ready: Callable[[], None],
+        done: Callable[[], None],
+    ) -> None:
+        self._entered, self._ready, self._done = entered, ready, done
+        self._depth = 0
+        self._hooks = Hooks()
+        # A compiled optimizer step would otherwise trace the hooks.
+        eager: Callable[..., Any] = torch.compiler.disable
+        self._hooks.add(optimizer.register_step_pre_hook(eager(self._before)))
+        self._hooks.add(optimizer.register_step_post_hook(eager(self._after)))
+
+    def _before(self, optimizer: Optimizer, args: Any, kwargs: Any) -> Any:
+        # The hooks fire again in `super().step()`, and a step that raised never reached its end.
+        self._depth = _steps_under_way(optimizer) if self._depth else 1
+        if self._depth > 1:
+            return None
+        self._entered()
+        closure = args[1] if len(args) > 1 else kwargs.get("closure")
+        if not callable(closure):
+            self._ready()
+            return None
+        waiting = True
+
+        def then_look() -> Any:
+            nonlocal waiting
+            loss = closure()
+            if waiting:
+                waiting = False
+                self._ready()
+            return loss
+
+        if len(args) > 1:
+            return (args[0], then_look, *args[2:]), kwargs
+        return args, kwargs | {"closure": then_look}
+
+    def _after(self, *_: Any) -> None:
+        self._depth = max(self._depth - 1, 0)
+        if not self._depth:
+            self._done()
+
+    def remove(self) -> None:
+        self._hooks.remove()
+
+
+def _steps_under_way(optimizer: Optimizer) -> int:
+    """How many of torch's wrappers round this optimizer's `step` are on the call stack."""
+    wrapper = Optimizer.profile_hook_step(_steps_under_way).__code__
+    count, frame = 0, inspect.currentframe()
+    while frame is not None:
+        count += frame.f_code is wrapper and frame.f_locals["args"][0] is optimizer
+        frame = frame.f_back
+    return max(count, 1)
