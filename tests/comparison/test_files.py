@@ -62,6 +62,15 @@ def test_a_saved_trace_gives_the_same_comparison(tmp_path, dtype):
     )
 
 
+def test_a_saved_trace_is_as_readable_as_any_new_file(tmp_path):
+    gv.trace(mlp(), batch()).save(path := tmp_path / "a")
+    (plain := tmp_path / "b").touch()
+    assert path.stat().st_mode == plain.stat().st_mode
+    assert sorted(tmp_path.iterdir()) == [path, plain]
+    with pytest.raises(OSError, match="could not be written"):
+        gv.load_trace(path).save(tmp_path)
+
+
 def test_a_version_1_trace_opens_without_any_framework():
     code = f"""
 import sys
@@ -219,6 +228,15 @@ def test_the_commands_options(tmp_path, capsys):
     calls = []
     gv.compare(a, a, progress=lambda *counts: calls.append(counts))
     assert calls == [(1, 2), (2, 2)]
+
+
+def test_what_only_the_candidate_has_can_be_ignored(tmp_path, capsys):
+    a, b, state = tmp_path / "a.pt", tmp_path / "b.pt", mlp().state_dict()
+    torch.save(state, a)
+    torch.save({"ema": mlp(1).state_dict(), "model": state, "optimizer": [torch.ones(2)]}, b)
+    assert command(capsys, a, b, "--ignore", "ema")[0] == 1
+    assert command(capsys, a, b, "--ignore", "ema", "--ignore", "optimizer")[0] == 0
+    assert command(capsys, a, b, "--ignore", "optimiser")[0] == 2
 
 
 def test_traces_on_the_command_line_as_strict_json(tmp_path, capsys):

@@ -18,7 +18,7 @@ from gradvitals.tracking.comparison.spelling import (
     prefixes,
 )
 from gradvitals.tracking.comparison.trace import Trace
-from gradvitals.tracking.comparison.weights import Weights
+from gradvitals.tracking.comparison.weights import Weights, within
 
 T = TypeVar("T")
 
@@ -115,6 +115,13 @@ class _Aligner:
 
     def _override(self, overrides: Overrides) -> None:
         a, b, found = self.a, self.b, self.found
+        for name in b.names:
+            if any(within(name, surplus) for surplus in overrides.surplus):
+                found.ignored.add(name)
+                b.free.pop(name, None)
+        for layer in b.left(b.weighted):
+            if found.ignored.issuperset(b.owned[layer]):
+                del b.free[layer]
         spelled: dict[str, str] = {}
         for name in [*a.weights.specs, *a.free]:
             new = overrides.renamed(name) if name else name

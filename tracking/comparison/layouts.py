@@ -111,7 +111,7 @@ def _conventions(spec: Spec, other: str, inputs_first: bool) -> list[str]:
 
 
 def _layouts(a: Spec, b: Spec, ours: str, theirs: str, inputs_first: bool) -> list[tuple[str, str]]:
-    """The pairs of layouts to try, likeliest first. `ours` and `theirs` are those that are known."""
+    """The pairs of layouts to try, likeliest first, given those that the types tell."""
     if not (ours or theirs) and len(a.shape) > 2 and {a.leaf, b.leaf} == {"weight", "kernel"}:
         if a.leaf == "kernel":
             return [(x, y) for y, x in _layouts(b, a, "", "", inputs_first)]

@@ -88,7 +88,12 @@ class Overrides:
             )
         self._function = None if isinstance(names, Mapping) else names
         self.table = dict(names) if isinstance(names, Mapping) else {}
+        self.surplus: list[str] = []
+        """Names to leave out that only the candidate has."""
         for old, new in self.table.items():
+            if new is None and not _has(reference, old) and _has(candidate, old):
+                self.surplus.append(old)
+                continue
             _require(old, reference, "reference")
             if new is not None:
                 _require(new, candidate, "candidate")
@@ -107,8 +112,12 @@ class Overrides:
         return None if new is None else (new + name[len(old) :]).removeprefix(".")
 
 
+def _has(known: Collection[str], name: str) -> bool:
+    return name in known or any(within(other, name) for other in known)
+
+
 def _require(name: str, known: Collection[str], side: str) -> None:
-    if name not in known and not any(within(other, name) for other in known):
+    if not _has(known, name):
         raise ValueError(
             f"names has {name!r}, which the {side} does not. {suggestion(str(name), known)}"
         )

@@ -1,7 +1,9 @@
 """Traces as safetensors files: the arrays, and their structure as JSON in the header."""
 
+import contextlib
 import json
 import os
+import tempfile
 from collections.abc import Mapping
 from dataclasses import asdict
 from pathlib import Path
@@ -72,8 +74,15 @@ def save(trace: Trace, path: str | os.PathLike[str]) -> None:
     path = Path(path)
     path.parent.mkdir(parents=True, exist_ok=True)
     try:
-        safetensors.numpy.save_file(arrays, path, {KEY: json.dumps(header)})
-    except safetensors.SafetensorError as error:
+        # safetensors makes a file that only its owner can read, and a trace is made to be shared.
+        with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
+            (draft := Path(scratch, "trace")).touch()
+            mode = (path if path.is_file() else draft).stat().st_mode
+            safetensors.numpy.save_file(arrays, draft, {KEY: json.dumps(header)})
+            with contextlib.suppress(OSError):
+                draft.chmod(mode)
+            draft.replace(path)
+    except (safetensors.SafetensorError, OSError) as error:
         raise OSError(f"the trace could not be written to {path}: {error}") from error
 
 

@@ -38,7 +38,13 @@ def configure(parser: argparse.ArgumentParser) -> None:
         metavar="OLD=NEW",
         help="the candidate's name for one of the reference's layers or arrays",
     )
-    add("--ignore", action="append", default=[], metavar="NAME", help="leave out a layer or array")
+    add(
+        "--ignore",
+        action="append",
+        default=[],
+        metavar="NAME",
+        help="leave out a layer or array of the reference, or one that only the candidate has",
+    )
     add("--allow-unmatched", action="store_true", help="pass although one side has more arrays")
     add("--all", action="store_true", help="show every row")
     add("--json", action="store_true", help="print the whole result as JSON")
