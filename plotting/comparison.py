@@ -39,6 +39,15 @@ def _layers(checks: Sequence[Check], phase: str) -> dict[str, Check]:
     return found
 
 
+def _shared_prefix(names: Sequence[str]) -> str:
+    """A wrapper such as `transformer.`, if all dotted names start with it and some are long."""
+    heads = {name.partition(".")[0] + "." for name in names if "." in name}
+    if len(heads) != 1 or max(map(len, names)) <= 20:
+        return ""
+    (head,) = heads
+    return head if len({name.removeprefix(head) for name in names}) == len(names) else ""
+
+
 def plot_comparison(comparison: Comparison, *, ax: Axes | None = None) -> Figure:
     """Each layer's relative error in execution order. Dashed steps are the tolerances."""
     if not isinstance(comparison, Comparison):
@@ -82,7 +91,7 @@ def plot_comparison(comparison: Comparison, *, ax: Axes | None = None) -> Figure
             ("NaN, inf or shape differs", bad & (raw == math.inf), "^", style.BAD),
         ):
             if chosen.any():
-                edge, size = (colour, 4.5) if face == style.PAPER else (face, 6.5)
+                edge, size = (colour, 4.5) if face == style.PAPER else (face, 5.5)
                 (legend[words],) = ax.plot(
                     x[chosen], y[chosen], ls="", marker=shape, ms=size, mfc=face, mec=edge, mew=0.8
                 )
@@ -90,7 +99,8 @@ def plot_comparison(comparison: Comparison, *, ax: Axes | None = None) -> Figure
     stride = max(1, math.ceil(len(names) / (6.5 * style.inches(ax)[0])))
     marked = place.get(first.layer, 0) if first else 0
     ticks = list(range(marked % stride, len(names), stride))
-    labels = [style.short(names[i], 30) for i in ticks]
+    prefix = _shared_prefix(names)
+    labels = [style.short(names[i].removeprefix(prefix), 30) for i in ticks]
     style.name_ticks(ax.xaxis, ticks, labels, rotation=55, ha="right", rotation_mode="anchor")
     title = "No divergence" if comparison.ok else "The matched arrays agree"
     if first is not None:
@@ -98,6 +108,6 @@ def plot_comparison(comparison: Comparison, *, ax: Axes | None = None) -> Figure
         ax.get_xticklabels()[ticks.index(marked)].set(color=style.BAD, weight="bold")
         when = first.what if first.step is None else f"step {first.step}"
         title = f"First divergence: {first.layer}, {when}"
-    style.label(ax, title, y="relative error")
+    style.label(ax, title, x="layer, in the model's order", y="relative error")
     style.legend(ax, list(legend.values()), list(legend), loc="best", ncols=2)
     return figure

@@ -63,3 +63,9 @@ def test_the_plot_of_identical_traces_and_of_clashing_shapes():
         figure = gv.plot_comparison(result)
         figure.savefig(io.BytesIO())
         assert entry in [text.get_text() for text in figure.axes[0].get_legend().get_texts()]
+
+
+def test_the_plots_labels_leave_out_a_long_shared_prefix():
+    tree = {name: np.ones(2) for name in ("transformer.h.0.attention", "transformer.norm", "head")}
+    (ax,) = gv.plot_comparison(gv.compare(tree, tree)).axes
+    assert [label.get_text() for label in ax.get_xticklabels()] == ["h.0.attention", "norm", "head"]
