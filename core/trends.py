@@ -95,6 +95,16 @@ def change(before: Array, after: Array) -> Change:
     return Change(float(typical(before)), float(typical(after)), error)
 
 
+@quiet
+def jitter(values: Array) -> float:
+    """The typical change from one value to the next, as a share of the typical size.
+
+    >>> jitter(np.array([9.0, 11.0, 9.0, 11.0]))
+    0.2
+    """
+    return float(typical(np.abs(np.diff(values))) / typical(np.abs(values)))
+
+
 def spikes(
     values: Array, times: float, window: int = 200, least: int = 15, gap: int = 5
 ) -> list[tuple[int, float]]:

@@ -48,3 +48,8 @@ class Setup:
 
     def but(self, **changes):
         return dataclasses.replace(self, **changes)
+
+
+def at(change, layer, amount=0.0):
+    """The arguments of `but` for a change to one layer."""
+    return {"change": change, "at": layer, "amount": amount}

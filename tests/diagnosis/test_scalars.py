@@ -78,3 +78,19 @@ def test_replicas_that_differ_are_named(tmp_path):
     (finding,) = gv.diagnose(tmp_path).problems
     assert (finding.kind, finding.where, finding.step) == ("replica_drift", ("fc",), 2)
     assert kinds(gv.load(tmp_path, until=1)) == []
+
+
+@pytest.mark.parametrize("summed", [False, True])
+def test_a_gradient_that_is_a_running_sum_shows_in_its_norm(tmp_path, summed):
+    random = np.random.default_rng(0)
+    grads = random.normal(size=(100, 200))
+    norms = np.linalg.norm(grads.cumsum(0) if summed else grads, axis=1)
+    loss = falling(100) * random.lognormal(0, 0.2, 100)
+    found = kinds(logged(tmp_path, loss=loss, **{"grad/norm": norms}))
+    assert found == ["stale_gradient"] * summed
+
+
+def test_one_hard_batch_early_on_is_no_spike(tmp_path):
+    loss = 1.3 + 0.1 * np.random.default_rng(0).normal(size=60)
+    loss[26] = 2.7
+    assert kinds(logged(tmp_path, loss=loss)) == []

@@ -83,7 +83,7 @@ class Layers:
         if self.normalises(last):
             # The head is tied to the embedding.
             return max(self.shape(self.matrices[0]), default=None)
-        if last in self.bias or is_bias(last):
+        if last in self.bias or (is_bias(last) and last not in self.weight):
             return math.prod(shape) if (shape := self.shape(self.bias.get(last, last))) else None
         weight = self.weight.get(last, "")
         shape = self.shape(weight)

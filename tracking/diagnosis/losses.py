@@ -27,14 +27,15 @@ def first_spike(evidence: Evidence, times: float = 3.0, rise: float = 0.25) -> S
     scale = np.fmax(abs(progress.start), progress.chance if progress.began_trained else 0)
     # A loss that fell fast at first would otherwise hide what follows it.
     settled = int(np.argmax(loss <= trends.typical(loss[:60]))) if len(loss) else 0
-    for place, usual in trends.spikes(loss[settled:], times):
+    for place, usual in trends.spikes(loss[settled:], times, window=50):
         place += settled
         following = loss[place : place + 7]
         if loss[place:][-3:].max() > 1000 * max(scale, loss[place]) and loss[-1] > following.max():
             return None  # It is the foot of a blow-up.
         lasting = len(following) > 2 and trends.typical(following) - usual > rise * scale
         # One hard batch in many is to be expected, but not one worse than before any training.
-        if lasting or loss[place] > max(scale, usual + 2 * rise * scale):
+        alone = max(scale, usual + 2 * rise * scale, 2.5 * usual) * (10 if evidence.few_rows else 1)
+        if (lasting and not evidence.few_rows) or loss[place] > alone:
             near = np.abs(evidence.rate.steps - steps[place] + 5) <= 5
             rates = evidence.rate.values[near]
             return Spike(
@@ -100,7 +101,9 @@ def _first_to_move(evidence: Evidence, step: int) -> tuple[int, str, str, float]
         if jumped.any():
             row = int(np.argmax(jumped.any(axis=1)))
             # In the forward pass, all that follows the culprit moves with it.
-            one = int(np.argmax(jumped[row] if kind == "activation" else factors[row]))
+            # Among gradients that all leap alike, the first has the best claim.
+            leading = jumped[row] & (factors[row] >= factors[row].max() / 2)
+            one = int(np.argmax(jumped[row] if kind == "activation" else leading))
             moves.append((int(near[row]), rank, kind, names[one], float(factors[row, one])))
     if not moves:
         return None
@@ -122,29 +125,31 @@ def loss_not_decreasing(
     second = trends.change(loss[third : 2 * third], loss[-third:])
     climbing = whole.clear and second.clear and max(whole.fall, second.fall) < -0.01
     rising |= climbing and progress.steps >= steps / 2
-    guessing = abs(progress.end / progress.chance - 1) < 0.05
+    at_chance = abs(progress.end / progress.chance - 1) < 0.05
+    guessing = at_chance or (progress.blank and evidence.layers.classes == 1)
     waiting = False
     if not rising:
         # The first steps of any run bring the output to that of a guess, so they do not count.
         later = loss[len(loss) // 5 :]
         lately = trends.change(later[: len(later) // 2], later[len(later) // 2 :])
-        moving = lately.fall > (0 if lately.clear else fall)
+        moving = lately.fall > (0 if lately.clear else np.inf if progress.blank else fall)
         gained = not guessing and max(progress.fall, whole.fall) > fall
         if progress.steps < steps / 2 or moving or gained:
             return None
         # So noisy a loss could hide a fall.
-        unsure = (
-            lately.error > fall / 3 * abs(lately.before) or progress.stirring or evidence.few_rows
-        )
+        noisy = lately.error > fall / 3 * abs(lately.before) and not progress.blank
+        unsure = noisy or progress.stirring or evidence.few_rows
         warming = len(evidence.rate.steps) > 0 and evidence.warming_up
-        waiting = warming or progress.steps < steps * (5 if unsure else 1)
+        flat = lately.fall < 1e-3 and whole.fall < 0.005
+        patience = 5 if unsure else 0.5 if guessing and progress.blank and flat else 1
+        waiting = warming or progress.steps < steps * patience
     return Finding(
         "loss_not_decreasing",
         (),
         at[0],
         "info" if waiting else "warning",
         f"The loss went from {progress.start:.4g} to {progress.end:.4g} in {progress.steps} steps"
-        + (f", and a uniform guess scores {progress.chance:.4g}." if guessing else ".")
+        + (f", and a uniform guess scores {progress.chance:.4g}." if at_chance else ".")
         + (" It is too early to call that a fault." if waiting else ""),
         "Check the sign of the loss and of the update, then lower the learning rate."
         if rising

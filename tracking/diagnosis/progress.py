@@ -10,6 +10,7 @@ from gradvitals.tracking.run import Series
 
 LONG = 100
 """The steps after which a loss that has hardly moved says something."""
+_BLANK = 0.05
 
 
 class Progress:
@@ -38,12 +39,17 @@ class Progress:
         self._classes = classes
         self.began_trained = self._fits(first, float(trends.typical(spread[:1])))
         """Whether the model knew its task at the first step, as a fine-tuned one does."""
-        self.fits = self._fits(self.end, float(trends.typical(spread[-3:])))
+        # One large random output looks like a fitted regression, until most of its loss is gone.
+        self.began_trained &= not (classes == 1 and self.fall > 0.6 and first > 0.75 * self.chance)
+        now = float(trends.typical(spread[-3:]))
+        self.blank = now * now < _BLANK * abs(self.end)
+        """Whether the output hardly depends on the input."""
+        self.fits = self._fits(self.end, now)
         """Whether it is now well ahead of a guess."""
 
     def _fits(self, loss: float, spread: float) -> bool:
         # An output that hardly depends on the input knows nothing, however low the loss.
-        if spread * spread < 0.05 * abs(loss):
+        if spread * spread < _BLANK * abs(loss):
             return False
         # A regression that explains a fair part of the variance, and has not merely blown up.
         if self._classes == 1 and spread * spread > 0.25 * loss and loss < 3 * self.start:

@@ -11,10 +11,7 @@ def stale_gradient(evidence: Evidence, *, share: float = 0.5) -> Finding | None:
     """A step's backward pass adds to the gradient of the step before."""
     steps, carried = evidence.series("grad/carried_norm")
     if not len(steps):
-        raise MissingData(
-            "the run does not show whether gradients were zeroed",
-            "gradvitals.watch records that. Gradients that a function returns cannot be stale.",
-        )
+        return _running_sum(evidence)
     stale = carried > 0
     often = float(stale[len(stale) // 2 :].mean())
     if stale.sum() < 2 or often < share:
@@ -31,6 +28,31 @@ def stale_gradient(evidence: Evidence, *, share: float = 0.5) -> Finding | None:
         "Call optimizer.zero_grad() after each optimizer.step().",
         {"share": stale.mean(), "carried_norm": size},
         keys=("grad/carried_norm", "grad/norm"),
+    )
+
+
+def _running_sum(evidence: Evidence) -> Finding:
+    """Without a record of the zeroing: a sum of gradients grows, and hardly feels one batch."""
+    steps, norms = evidence.series("grad/norm")
+    loss = evidence.series(evidence.loss_key).values
+    if min(len(norms), len(loss)) >= 30:
+        steady, noisy = trends.jitter(norms), trends.jitter(loss)
+        growth = float(trends.typical(norms)) / norms[0]
+        if growth > 2.5 and noisy > 0.1 and 1e-4 < steady < noisy / 8:
+            return Finding(
+                "stale_gradient",
+                (),
+                steps[0],
+                "warning",
+                f"The loss changes by {noisy:.0%} from batch to batch, but the gradient norm by "
+                f"{steady:.1%}, at {growth:.2g} times its first size: it acts as a running sum.",
+                "Clear the gradient buffers after each update.",
+                {"loss_jitter": noisy, "norm_jitter": steady, "growth": growth},
+                keys=("grad/norm", str(evidence.loss_key)),
+            )
+    raise MissingData(
+        "the run does not show whether gradients were zeroed",
+        "gradvitals.watch records that. Gradients that a function returns cannot be stale.",
     )
 
 

@@ -84,7 +84,8 @@ def _dead_outputs(evidence: Evidence) -> tuple[list[str], Array, list[str]]:
     keys = [f"activation/{name}/{figure}" for name, figure in zip(names, figures, strict=True)]
     dead = np.fmax(dead, before)
     # Where the signal has faded, each unit is always on or always off, by the toss of its bias.
-    faded = outputs.of("spread", names) < 0.05 * outputs.of("rms", names)
+    size = outputs.of("rms", names)
+    faded = (outputs.of("spread", names) < 0.05 * size) & (size < 1)
     return names, np.where(faded & (dead < 0.95), 0.0, dead), keys
 
 
@@ -98,14 +99,10 @@ def _dead_gradients(evidence: Evidence) -> tuple[list[str], Array, list[str]]:
     # If even the last layer's bias has none, the whole model is cut off.
     dead[~(trends.largest(grads["abs_max"], axis=1) > 0)] = np.nan
     # Layers that are cut off lie before one whose weights do get a gradient.
-    if pairs and trends.typical(own[grads.late, -1]) < 1:
-        dead[:, trends.typical(own[grads.late]) == 1] *= _dead_somewhere(own, dead, grads.late)
+    starved = np.flatnonzero(trends.typical(own[grads.late]) == 1)
+    if len(starved) and not trends.typical(dead[grads.late, starved[-1]]) == 1:
+        dead[:, starved] = 0
     return [a for a, _ in pairs], dead, [f"grad/{layers.bias[a]}/zeros" for a, _ in pairs]
-
-
-def _dead_somewhere(own: Array, dead: Array, late: Array) -> bool:
-    starved = np.flatnonzero(trends.typical(own[late]) == 1)
-    return bool(len(starved) and trends.typical(dead[late, starved[-1]]) == 1)
 
 
 def _likeliest(evidence: Evidence, names: list[str], found: Array) -> int:

@@ -64,6 +64,7 @@ def not_updated(evidence: Evidence, *, samples: float = 3) -> Finding | None:
         advice = "Check their learning rate and the optimizer's mask, and that updates are applied."
     # Outside PyTorch, a zero update is the usual way to freeze a layer.
     meant = "trainable" not in params.figures and not everything and not evidence.progress.stalled
+    meant = meant and not (updates.of("abs_max", names)[:, stuck] > 0).any()
     return Finding(
         "not_updated",
         tuple(layer_of(names[i]) for i in sorted(stuck, key=lambda i: names[i] not in matrices)),
@@ -108,8 +109,8 @@ def updates_too_large(
     # One layer with a rate of its own counts if it is far out.
     level = np.fmax(trends.typical(ratios.T), trends.largest(ratios, axis=1) / 5)
     lasting = float(trends.typical(level[len(level) // 2 :]))
-    # The large step that a bad batch causes is the batch's fault.
-    calm = steps < (spike.step if spike and not spike.rate_rose else np.inf)
+    # The large steps of a bad batch, or of a brief leap in the rate, are told as the spike.
+    calm = steps < (spike.step - 5 * spike.rate_rose if spike else np.inf)
     peak = float(trends.largest(level[calm]))
     # A trained model's loss is near zero, and triples at no cost.
     jumped = not progress.fits if progress.began_trained else progress.jumped
@@ -165,8 +166,8 @@ def updates_too_small(
     if not pace and not progress.steps:
         return None
     if progress.fits or not progress.steps:
-        # Fine-tuning is this slow by design, and without a loss it cannot be ruled out.
-        limit = 0.0 if progress.thriving else ratio / 100
+        # Fine-tuning is slow by design, and without a loss it cannot be ruled out.
+        limit = 0.0 if progress.thriving else ratio / (100 if progress.fits else 3)
     elif progress.stalled:
         limit = max(ratio, ratio_if_stalled)
     else:
@@ -213,7 +214,9 @@ def always_clipped(
         evidence.rate.values
     )
     crawling = pace < ratio / 30 and not progress.fall > 0.25 and not evidence.warming_up
-    slow = progress.steps >= LONG and progress.slow and not pace >= ratio
+    stuck = progress.steps >= 30 and progress.fall < 0.05 and usual < kept / 5
+    slow = (progress.steps >= LONG and progress.slow) or (stuck and not evidence.warming_up)
+    slow = slow and not pace >= ratio
     harmful = (crawling or slow) and not undone and not progress.fits
     norm, limit = float(trends.typical(before.values)), float(trends.typical(after.values))
     return Finding(
