@@ -110,6 +110,8 @@ class Timeline:
 
     def _step_of(self, key: str, repeat: Repeat) -> int:
         """A key first logged before any step was recorded goes on being logged before its step."""
+        if self.recorded is None and self._between and key not in self._leading:
+            return self.step
         if self.recorded is None:
             self._leading.add(key)
             again = key in self.open.scalars and repeat != "sum" and not self._between

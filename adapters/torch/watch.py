@@ -108,10 +108,9 @@ class Watcher(Monitor):
         if self._finalizer.alive and self._now.norms:
             self._safely(self._finish)()
         self._paused = True
-        listeners = *self._listeners, *self._step_listeners
-        for part in (self._hooks, self._lazy_hooks, self._scaler, *listeners):
-            if part is not None:
-                part.remove()
+        parts: list[Any] = [self._hooks, self._lazy_hooks, *self._listeners, *self._step_listeners]
+        for part in parts if self._scaler is None else [*parts, self._scaler]:
+            part.remove()
         if self._activations is not None:
             self._activations.collect(None)
         if self._replay is not None:

@@ -283,3 +283,16 @@ def test_bad_input_names_the_cause():
     with pytest.raises(ValueError, match="no shard_map or pmap"):
         mapped = gvo.observe(tx, axis_name="batch")
         mapped.update(params, mapped.init(params))
+
+
+@pytest.mark.parametrize("log_first", [False, True])
+def test_the_losses_of_micro_batches_land_on_their_step(tmp_path, log_first):
+    tx, params = gvo.observe(optax.MultiSteps(optax.sgd(0.1), 2)), jnp.ones(2)
+    state, update = tx.init(params), jax.jit(tx.update)
+    with gv.Monitor(tmp_path) as monitor:
+        for loss in range(6):
+            _, state = update(params, state, params)
+            calls = [(monitor.write, gvo.snapshot(state)), (monitor.log, {"loss": loss})]
+            for call, argument in calls[:: -1 if log_first else 1]:
+                call(argument)
+    assert [x.tolist() for x in gv.load(tmp_path).series("loss")] == [[0, 1, 2], [0.5, 2.5, 4.5]]

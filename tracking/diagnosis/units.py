@@ -100,7 +100,7 @@ def _dead_gradients(evidence: Evidence) -> tuple[list[str], Array, list[str]]:
     dead[~(trends.largest(grads["abs_max"], axis=1) > 0)] = np.nan
     # Layers that are cut off lie before one whose weights do get a gradient.
     starved = np.flatnonzero(trends.typical(own[grads.late]) == 1)
-    if len(starved) and not trends.typical(dead[grads.late, starved[-1]]) == 1:
+    if len(starved) and trends.typical(dead[grads.late, starved[-1]]) != 1:
         dead[:, starved] = 0
     return [a for a, _ in pairs], dead, [f"grad/{layers.bias[a]}/zeros" for a, _ in pairs]
 
