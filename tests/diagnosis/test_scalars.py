@@ -94,3 +94,11 @@ def test_one_hard_batch_early_on_is_no_spike(tmp_path):
     loss = 1.3 + 0.1 * np.random.default_rng(0).normal(size=60)
     loss[26] = 2.7
     assert kinds(logged(tmp_path, loss=loss)) == []
+
+
+def test_a_leap_of_the_rate_is_blamed_for_the_gradients_that_follow(tmp_path):
+    loss, norms, rates = falling(150), np.ones(150), np.full(150, 1e-3)
+    loss[121:], norms[121:], rates[120:123] = 30, 200, 0.3
+    series = {"loss": loss, "grad/norm": norms, "lr/0": rates}
+    first = gv.diagnose(logged(tmp_path, **series)).problems[0]
+    assert first.kind == "loss_spike" and "schedule" in first.advice

@@ -9,6 +9,7 @@ from gradvitals.core.backend import Array
 from gradvitals.core.names import is_bias, layer_of
 from gradvitals.tracking.diagnosis.evidence import Evidence, Samples
 from gradvitals.tracking.diagnosis.finding import Finding
+from gradvitals.tracking.diagnosis.losses import first_spike
 
 _SMALLER = "Initialise the weights smaller, with a variance near 1/fan_in (2/fan_in for ReLU)."
 _STEADY = 0.7
@@ -167,6 +168,8 @@ def _along_time(evidence: Evidence, growth: float) -> Finding | None:
     worse = last - progress.start > abs(progress.start) and (ended or not progress.fits)
     if not (now > growth * usual and worse) and not (now > growth**3 * usual and not len(losses)):
         return None
+    if (spike := first_spike(evidence)) and spike.rate_rose:
+        return None  # The schedule is at fault, and the spike says so.
     grads = evidence.samples("grad")
     sizes = np.nan_to_num(grads["norm"][-1]) if grads else np.empty(0)
     return Finding(
