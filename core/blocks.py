@@ -104,16 +104,13 @@ def packed(arrays: Sequence[Array], sizes: list[int]) -> tuple[list[int], list[S
     dtypes = [x.dtype for x in arrays]
     if sum(sizes) <= _PACK and all(sizes) and dtypes.count(dtypes[0]) == len(dtypes):
         return [], [range(len(arrays))]
-    large: list[int] = []
-    packs: list[Sequence[int]] = []
-    groups: dict[Any, list[int]] = defaultdict(list)
-    for position, (size, dtype) in enumerate(zip(sizes, dtypes, strict=True)):
-        if size:
-            (large if size > _SMALL else groups[dtype]).append(position)
-    for group in groups.values():
-        places = np.cumsum([sizes[i] for i in group]) // _PACK
-        packs += [part.tolist() for part in np.split(group, np.flatnonzero(np.diff(places)) + 1)]
-    return large, packs
+    lengths, packs = np.array(sizes), []
+    for dtype in (kinds := dict.fromkeys(dtypes)):
+        alike = len(kinds) == 1 or np.array([other == dtype for other in dtypes])
+        group = np.flatnonzero((lengths > 0) & (lengths <= _SMALL) & alike)
+        ends = np.flatnonzero(np.diff(np.cumsum(lengths[group]) // _PACK)) + 1
+        packs += [part.tolist() for part in np.split(group, ends) if len(part)]
+    return np.flatnonzero(lengths > _SMALL).tolist(), packs
 
 
 def joined(arrays: Sequence[Array], pack: Sequence[int], backend: Backend) -> Array:

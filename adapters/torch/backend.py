@@ -208,12 +208,14 @@ class TorchBackend(Backend):
     def row_sums(self, rows: Tensor) -> Sums:
         x = self._real_block(rows)
         spare = _scratch.like(x, 1, x.dtype)
+        # aminmax is one pass over a whole tensor, but is not vectorised along an axis.
+        low, high = x.aminmax(keepdim=True) if len(x) == 1 else (x.amin(1), x.amax(1))
         return Sums(
             x.sum(1),
             self.row_squares(x),
             torch.abs(x, out=spare).sum(1),
-            x.amin(1),
-            x.amax(1),
+            low.view(-1),
+            high.view(-1),
             torch.eq(x, 0, out=spare).sum(1),
         )
 
