@@ -206,18 +206,19 @@ class TorchBackend(Backend):
         return _scratch.like(rows, 0, torch.float32).copy_(rows.detach())
 
     def row_sums(self, rows: Tensor) -> Sums:
+        if len(rows) > 1:
+            return super().row_sums(rows)
+        # Each figure is a pass over the block, so those that the range settles are left out.
         x = self._real_block(rows)
-        spare = _scratch.like(x, 1, x.dtype)
-        # aminmax is one pass over a whole tensor, but is not vectorised along an axis.
-        low, high = x.aminmax(keepdim=True) if len(x) == 1 else (x.amin(1), x.amax(1))
-        return Sums(
-            x.sum(1),
-            self.row_squares(x),
-            torch.abs(x, out=spare).sum(1),
-            low.view(-1),
-            high.view(-1),
-            torch.eq(x, 0, out=spare).sum(1),
-        )
+        low, high = x.aminmax()
+        total, spare = x.sum(), _scratch.like(x, 1, x.dtype)
+        squares, nearest = self.row_squares(x)[0], max(low.item(), -high.item())
+        if nearest >= 0:
+            magnitudes = total.abs()
+        else:
+            magnitudes, nearest = torch.abs(x, out=spare).sum(), spare.amin().item()
+        zeros = total.new_zeros(()) if nearest > 0 else torch.eq(x, 0, out=spare).sum()
+        return Sums(*torch.stack([total, squares, magnitudes, low, high, zeros])[:, None].unbind())
 
     def row_squares(self, rows: Tensor) -> Tensor:
         if not rows.is_cpu or rows.ndim != 2:

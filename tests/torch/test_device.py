@@ -31,8 +31,11 @@ def assert_summary(summary, arrays):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-def test_the_primitives_equal_the_portable_ones(dtype):
-    rows = torch.randn(3, 256 * 200).relu().to(dtype)
+@pytest.mark.parametrize(
+    "change", [torch.relu, torch.exp, torch.round, lambda x: -x.relu(), lambda x: x + 0.1]
+)
+def test_the_primitives_equal_the_portable_ones(dtype, change):
+    rows = change(torch.randn(1, 256 * 200, generator=torch.Generator().manual_seed(0))).to(dtype)
     wanted = Backend(BACKEND.xp).row_sums(rows.double())
     np.testing.assert_allclose(torch.stack(BACKEND.row_sums(rows)), torch.stack(wanted), 1e-6)
 
