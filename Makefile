@@ -22,6 +22,8 @@ bench: .venv/.dev
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
 
+# Compiling every module of the development tools takes longer than compiling those that run.
+.venv/.dev: FLAGS := --no-compile
 .venv/.examples .venv/.dev: .venv/.%: pyproject.toml constraints.txt | $(BIN)/python
-	$(INSTALL) ".[$*]"
+	$(INSTALL) ".[$*]" $(FLAGS)
 	touch $@
