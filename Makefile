@@ -22,8 +22,8 @@ bench: .venv/.dev
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
 
-# Compiling every module of the development tools takes longer than compiling those that run.
-.venv/.dev: FLAGS := --no-compile
+# pip compiles on one core, which is most of its time. A few packages ship files that do not compile.
 .venv/.examples .venv/.dev: .venv/.%: pyproject.toml constraints.txt | $(BIN)/python
-	$(INSTALL) ".[$*]" $(FLAGS)
+	$(INSTALL) ".[$*]" --no-compile
+	$(BIN)/python -W ignore -m compileall -qq -j0 .venv/lib || true
 	touch $@
