@@ -9,9 +9,9 @@ from gradvitals.core.errors import VitalsWarning, require
 require("optax", "jax")
 
 import jax
-import jax.numpy as jnp
 import optax
 
+from gradvitals.adapters.jax.backend import copied
 from gradvitals.adapters.jax.captured import Captured
 from gradvitals.adapters.jax.logbook import Observed, Report
 from gradvitals.adapters.optax_clipping import (
@@ -30,7 +30,6 @@ from gradvitals.adapters.optax_states import (
     clippers_in,
     with_extra_args,
 )
-from gradvitals.core.backend import Array
 from gradvitals.core.cadence import check_every
 from gradvitals.core.names import Patterns, as_patterns
 
@@ -74,6 +73,7 @@ def observe(
         history: How many steps' scalars the state keeps, for when many run between two writes.
         samples: How many samples it keeps.
 
+    >>> import jax.numpy as jnp
     >>> tx, params = observe(optax.sgd(0.1)), {"w": jnp.ones(2)}
     >>> _, state = jax.jit(tx.update)({"w": jnp.array([3.0, 4.0])}, tx.init(params), params)
     >>> snapshot(state).resolve()[0].scalars["grad/norm"]
@@ -129,7 +129,7 @@ def snapshot(opt_state: Any, activations: Captured | None = None) -> Observed:
         )
     log = samples = None
     if observers:
-        log, samples = _copy(_local(observers[0].log), _local(observers[0].samples))
+        log, samples = copied([_local(observers[0].log), _local(observers[0].samples)])
     return Observed(log, samples, _report(state) if clippers else None, activations)
 
 
@@ -142,11 +142,6 @@ def _local(x: Any) -> Any:
     x = x.get_value() if hasattr(type(x), "get_value") else x
     spans = jax.distributed.is_initialized() and not isinstance(x, jax.core.Tracer)
     return x.addressable_data(0) if spans and not getattr(x, "is_fully_addressable", True) else x
-
-
-@jax.jit
-def _copy(log: Array, samples: Array) -> tuple[Array, Array]:
-    return jnp.copy(log), jnp.copy(samples)
 
 
 def _report(state: Any) -> Report | None:

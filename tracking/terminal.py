@@ -2,7 +2,8 @@
 
 import json
 import math
-from typing import TextIO
+from collections.abc import Mapping
+from typing import Any, TextIO
 
 from rich.console import Console
 from rich.text import Text
@@ -37,5 +38,17 @@ def number(value: float) -> str:
 
 def strict_json(value: object) -> str:
     """JSON that any parser accepts: NaN and inf become "NaN", "Infinity" and "-Infinity"."""
-    lenient = json.dumps(value, default=lambda item: item.tolist())
-    return json.dumps(json.loads(lenient, parse_constant=str), indent=2, allow_nan=False)
+    return json.dumps(json_safe(value), indent=2, allow_nan=False)
+
+
+def json_safe(value: Any) -> Any:
+    """JSON has no NaN or inf, so they become the strings that `float` and `Number` read."""
+    if isinstance(value, float):
+        return value if math.isfinite(value) else json.dumps(value)
+    if value is None or isinstance(value, str | int):
+        return value
+    if isinstance(value, Mapping):
+        return {str(key): json_safe(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [json_safe(item) for item in value]
+    return json_safe(value.tolist()) if hasattr(value, "tolist") else str(value)

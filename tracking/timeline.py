@@ -110,13 +110,12 @@ class Timeline:
 
     def _step_of(self, key: str, repeat: Repeat) -> int:
         """A key first logged before any step was recorded goes on being logged before its step."""
-        if self.recorded is None and self._between and key not in self._leading:
+        if self.recorded is not None:
+            return self.recorded + (key in self._leading or self._between)
+        if self._between:
             return self.step
-        if self.recorded is None:
-            self._leading.add(key)
-            again = key in self.open.scalars and repeat != "sum" and not self._between
-            return self.step + again
-        return self.recorded + (key in self._leading or self._between)
+        self._leading.add(key)
+        return self.step + (key in self.open.scalars and repeat != "sum")
 
     def add(self, change: Snapshot) -> None:
         if change.step < self.open.step:

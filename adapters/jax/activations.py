@@ -16,7 +16,7 @@ import numpy as np
 from jax import lax
 
 from gradvitals.adapters.jax import pytrees
-from gradvitals.adapters.jax.backend import BACKEND, partitioned_freely
+from gradvitals.adapters.jax.backend import BACKEND, is_array, partitioned_freely
 from gradvitals.adapters.jax.calls import Call, indexed
 from gradvitals.adapters.jax.captured import Captured
 from gradvitals.adapters.jax.interception import intercept, library_of
@@ -107,7 +107,7 @@ def _run(
 
 
 def _is_float(x: Any) -> bool:
-    return isinstance(x, jax.Array | np.ndarray) and jnp.issubdtype(x.dtype, jnp.inexact)
+    return is_array(x) and BACKEND.is_counted(x)
 
 
 def _tapped(value: Any, site: Callable[[Array, str], Site]) -> Any:

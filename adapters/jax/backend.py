@@ -39,6 +39,10 @@ jax.tree_util.register_dataclass(
 )
 
 
+def is_array(x: Any) -> bool:
+    return isinstance(x, jax.Array | np.ndarray)
+
+
 def _on_one_device(arrays: Sequence[Array]) -> bool:
     """Whether the arrays can be reshaped freely. A tracer does not show how it is sharded."""
     if jax.sharding.get_abstract_mesh().manual_axes:
@@ -118,8 +122,7 @@ class JaxBackend(Backend):
         return np.asarray(jax.device_get(x))
 
     def fetch(self, arrays: Sequence[Array]) -> Transfer:
-        # The copies outlive arrays that the next step donates.
-        copies = _copy(list(arrays))
+        copies = copied(list(arrays))
 
         def wait() -> list[Array]:
             if len(copies) > 1:
@@ -244,7 +247,8 @@ def _run(function: Callable[..., T], settings: tuple[Any, ...], arrays: Any) -> 
 
 
 @jax.jit
-def _copy(arrays: list[Array]) -> list[Array]:
+def copied(arrays: list[Array]) -> list[Array]:
+    """Copies, which outlive arrays that the next step donates."""
     return [jnp.copy(x) for x in arrays]
 
 

@@ -8,6 +8,7 @@ import jax
 import numpy as np
 
 from gradvitals.adapters.jax import pytrees
+from gradvitals.adapters.jax.backend import is_array
 from gradvitals.adapters.jax.interception import intercept
 from gradvitals.adapters.jax.interpreter import Interpreter, Value, kind, on_host
 from gradvitals.adapters.jax.sites import in_scope
@@ -42,13 +43,13 @@ def find_nonfinite(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Orig
     leaves, structure = jax.tree.flatten((fn, args, kwargs))
     if any(isinstance(x, jax.core.Tracer) for x in leaves):
         raise TypeError("find_nonfinite reads values: call it outside jit, grad and vmap")
-    arrays = [x for x in leaves if _is_array(x)]
+    arrays = [x for x in leaves if is_array(x)]
     outputs: list[str] = []
 
     def flat(*traced: Any) -> list[Any]:
         remaining = iter(traced)
         fn, args, kwargs = jax.tree.unflatten(
-            structure, [next(remaining) if _is_array(x) else x for x in leaves]
+            structure, [next(remaining) if is_array(x) else x for x in leaves]
         )
         result = intercept(fn, in_scope)(*args, **kwargs)
         named = list(_named(result))
@@ -90,12 +91,8 @@ def find_nonfinite(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Orig
     return first.origin
 
 
-def _is_array(x: Any) -> bool:
-    return isinstance(x, jax.Array | np.ndarray)
-
-
 def _named(node: Any, name: str = "") -> Iterator[tuple[str, Any]]:
-    if _is_array(node):
+    if is_array(node):
         yield name, node
     elif opened := pytrees.children(node):
         for key, child in zip(opened[0], opened[1], strict=True):
@@ -114,9 +111,9 @@ def _arguments(fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[s
 
 def _batch(arguments: list[Any]) -> list[Any]:
     """The arrays that may be a batch: those passed by themselves, and the last tree's."""
-    trees = [tree for tree in arguments if any(map(_is_array, jax.tree.leaves(tree)))]
+    trees = [tree for tree in arguments if any(map(is_array, jax.tree.leaves(tree)))]
     last = jax.tree.leaves(trees[1:][-1:])
-    return [x for x in (*arguments, *last) if _is_array(x)]
+    return [x for x in (*arguments, *last) if is_array(x)]
 
 
 def _limits(tree: Any) -> set[int]:

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from gradvitals.adapters.jax import pytrees
+from gradvitals.adapters.jax.backend import is_array
 from gradvitals.adapters.jax.calls import Call, Stack, joined
 from gradvitals.adapters.jax.holders import Holder, holder_of, is_state, like
 from gradvitals.adapters.jax.interception import as_function, intercept, library_of
@@ -26,16 +27,12 @@ class _BatchedInput(Exception):
     """A layer that is written for one example was given several."""
 
 
-def _is_array(x: Any) -> bool:
-    return isinstance(x, jax.Array | np.ndarray)
-
-
 def _is_float(x: Any) -> bool:
-    return _is_array(x) and bool(jnp.issubdtype(x.dtype, jnp.floating))
+    return is_array(x) and bool(jnp.issubdtype(x.dtype, jnp.floating))
 
 
 def _is_key(x: Any) -> bool:
-    if not _is_array(x):
+    if not is_array(x):
         return False
     raw = x.dtype == np.uint32 and x.shape[-1:] == (2,)
     return bool(raw or jnp.issubdtype(x.dtype, jax.dtypes.prng_key))
@@ -51,7 +48,7 @@ def _other_key(x: Any) -> Any:
 
 def _mapped(visit: Callable[[str, Array], Array], node: Any, key: str = "") -> Any:
     """`node` with its data replaced. Keys, modules and state are no data."""
-    if _is_array(node):
+    if is_array(node):
         return node if _is_key(node) else visit(key or "0", node)
     opaque = is_state(node) or callable(node) or hasattr(node, "get_metadata")
     opened = None if opaque else pytrees.children(node)
@@ -126,7 +123,7 @@ class JaxSubject:
         self.batched = batched if batched is not None or self.library == "equinox" else False
         # Copies, since the arrays may be donated and an Equinox state is used up by a call.
         self.parameters = {name: np.array(x) for name, x in self.holder.arrays.items()}
-        self.inputs = jax.tree.map(lambda x: x.copy() if _is_array(x) else x, (list(args), kwargs))
+        self.inputs = jax.tree.map(lambda x: x.copy() if is_array(x) else x, (list(args), kwargs))
 
     def run(self, recorder: Recorder, *, dtype: str | None = None, reseed: bool = False) -> Trace:
         if self.batched is None:
@@ -204,13 +201,13 @@ class JaxSubject:
     def _each(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         """Map over the first axis of every array argument that is as long as the first."""
         leaves, structure = jax.tree.flatten((args, kwargs), is_leaf=is_state)
-        lengths = [x.shape[:1] for x in leaves if _is_array(x) and not _is_key(x)]
+        lengths = [x.shape[:1] for x in leaves if is_array(x) and not _is_key(x)]
         if not lengths or not lengths[0]:
             raise ValueError("batched=True needs an array argument whose first axis is the batch")
         mapped = {
             i: x
             for i, x in enumerate(leaves)
-            if _is_array(x)
+            if is_array(x)
             and x.shape[:1] == lengths[0]
             and not (x.dtype == np.uint32 and x.shape == (2,))
         }
@@ -228,6 +225,6 @@ class JaxSubject:
     def _loss(output: Any, loss: Callable[[Any], Any]) -> Array:
         value = loss(output)
         if not _is_float(value) or value.size != 1:
-            found = f"shape {value.shape}" if _is_array(value) else type(value).__name__
+            found = f"shape {value.shape}" if is_array(value) else type(value).__name__
             raise ValueError(f"loss returned {found}: return a float scalar, such as a mean")
         return value.reshape(())

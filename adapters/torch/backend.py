@@ -225,11 +225,10 @@ class TorchBackend(Backend):
             squares: Tensor = super().row_squares(rows)
             return squares
         x = self._real_block(rows)
-        height, width = x.shape
+        width = x.shape[1]
         if width % _RUN or width < 256 * _RUN:
             return torch.mul(x, x, out=_scratch.like(x, 1, x.dtype)).sum(1)
-        runs: Tensor = torch.linalg.vector_norm(x.view(height, -1, _RUN), dim=2)
-        return runs.square_().sum(1)
+        return _squares_by_runs(x)
 
     def sum_squares(self, arrays: Sequence[Tensor]) -> float | None:
         if not all(x.dtype in _WORKABLE[:2] and x.is_contiguous() for x in arrays):
@@ -240,8 +239,7 @@ class TorchBackend(Backend):
             if rest := x.numel() % _RUN:
                 total += HOST.row_squares(flat[None, -rest:].numpy()).item()
                 flat = flat[:-rest]
-            runs = torch.linalg.vector_norm(flat.view(-1, _RUN), dim=1)
-            total += runs.square_().sum().item()
+            total += _squares_by_runs(flat).item()
         return total
 
     def bits(self, x: Tensor) -> Tensor:
@@ -274,6 +272,12 @@ class TorchBackend(Backend):
         result = (x.detach().coalesce() if x.is_sparse else x.detach()).clone()
         result.values().copy_(self.map_values(function, result.values()))
         return result
+
+
+def _squares_by_runs(x: Tensor) -> Tensor:
+    """Sums of squares along a contiguous last axis of whole runs, with no temporary of its size."""
+    runs: Tensor = torch.linalg.vector_norm(x.view(*x.shape[:-1], -1, _RUN), dim=-1)
+    return runs.square_().sum(-1)
 
 
 def _device_module() -> Any:

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from gradvitals.adapters.torch import recording
+from gradvitals.adapters.torch.backward import in_backward
 from gradvitals.adapters.torch.hooks import Hooks
 from gradvitals.adapters.torch.naming import named_modules, named_parameters
 from gradvitals.adapters.torch.recording import Call
@@ -85,8 +86,7 @@ class Replay:
 
     def _before(self, args: Any, kwargs: Any) -> None:
         self._open = None
-        recomputing = torch._C._current_graph_task_id() != -1
-        if self._rerunning or recomputing or not torch.is_grad_enabled():
+        if self._rerunning or in_backward() or not torch.is_grad_enabled():
             return
         try:
             if not self._calls:

@@ -11,7 +11,7 @@ from gradvitals.adapters.torch.hooks import Hooks
 
 
 class StepListener:
-    """Calls `entered`, `ready` and `done` once for each call of `step`.
+    """Calls `entered`, `ready` and `done` once for each call of `step`, until `hooks` are removed.
 
     With a closure, the gradients are ready only when that has run for the first time.
     """
@@ -19,17 +19,17 @@ class StepListener:
     def __init__(
         self,
         optimizer: Optimizer,
+        hooks: Hooks,
         entered: Callable[[], None],
         ready: Callable[[], None],
         done: Callable[[], None],
     ) -> None:
         self._entered, self._ready, self._done = entered, ready, done
         self._depth = 0
-        self._hooks = Hooks()
         # A compiled optimizer step would otherwise trace the hooks.
         eager: Callable[..., Any] = torch.compiler.disable
-        self._hooks.add(optimizer.register_step_pre_hook(eager(self._before)))
-        self._hooks.add(optimizer.register_step_post_hook(eager(self._after)))
+        hooks.add(optimizer.register_step_pre_hook(eager(self._before)))
+        hooks.add(optimizer.register_step_post_hook(eager(self._after)))
 
     def _before(self, optimizer: Optimizer, args: Any, kwargs: Any) -> Any:
         # The hooks fire again in `super().step()`, and a step that raised never reached its end.
@@ -59,9 +59,6 @@ class StepListener:
         self._depth = max(self._depth - 1, 0)
         if not self._depth:
             self._done()
-
-    def remove(self) -> None:
-        self._hooks.remove()
 
 
 def _steps_under_way(optimizer: Optimizer) -> int:

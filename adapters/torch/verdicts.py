@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from gradvitals.adapters.torch.backend import BACKEND
 from gradvitals.adapters.torch.backward_trace import BackwardTrace
 from gradvitals.adapters.torch.forward_trace import ForwardTrace
 from gradvitals.adapters.torch.naming import named_parameters
@@ -30,7 +31,7 @@ SCALING = "GradScaler.scale"
 
 
 def is_distributed() -> bool:
-    return torch.distributed.is_available() and torch.distributed.is_initialized()
+    return BACKEND.process() is not None
 
 
 def of_outputs(trace: ForwardTrace, outputs: list[Tensor], site: Site) -> Birth | None:

@@ -89,7 +89,6 @@ class Watcher(Monitor):
         self._hooks, self._lazy_hooks = Hooks(), Hooks()
         self._scaler = None if scaler is None else self._tap(scaler)
         self._lanes = [self._new_lane(each) for each in optimizers]
-        self._step_listeners: list[StepListener] = []
         self._listeners = [self._attach(lane) for lane in self._lanes]
         self._hooks.before(model, self._safely(self._before_forward))
         self._activations = self._hook_activations(modules, input_grads) if activations else None
@@ -108,9 +107,9 @@ class Watcher(Monitor):
         if self._finalizer.alive and self._now.norms:
             self._safely(self._finish)()
         self._paused = True
-        parts: list[Any] = [self._hooks, self._lazy_hooks, *self._listeners, *self._step_listeners]
-        for part in parts if self._scaler is None else [*parts, self._scaler]:
-            part.remove()
+        for part in (self._hooks, self._lazy_hooks, self._scaler, *self._listeners):
+            if part is not None:
+                part.remove()
         if self._activations is not None:
             self._activations.collect(None)
         if self._replay is not None:
@@ -150,7 +149,7 @@ class Watcher(Monitor):
             return self._safely(functools.partial(method, lane))
 
         moments = lane.begin_step, bound(self._before_update), bound(self._after_step)
-        self._step_listeners.append(StepListener(lane.optimizer, *moments))
+        StepListener(lane.optimizer, self._hooks, *moments)
         return BackwardListener(bound(self._backward_began), bound(self._backward_ended))
 
     def _hook_activations(

@@ -1,13 +1,12 @@
 """A step as one line of CSV or of JSON Lines, for the sinks and for `gradvitals export`."""
 
 import json
-import math
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from gradvitals.tracking.records import Event, Snapshot
 from gradvitals.tracking.sinks.selection import KeyFilter
-from gradvitals.tracking.terminal import printable
+from gradvitals.tracking.terminal import json_safe, printable
 
 LEADING = ("step", "time")
 _RESERVED = (*LEADING, "events")
@@ -64,17 +63,4 @@ def json_line(row: Row) -> str:
     fields |= {field(key): value for key, value in row.values.items()}
     if row.events:
         fields["events"] = [{"kind": event.kind, "data": event.data} for event in row.events]
-    return json.dumps(_strict(fields), allow_nan=False, separators=(",", ":")) + "\n"
-
-
-def _strict(value: Any) -> Any:
-    """JSON has no NaN or inf, so they become the strings that `float` and `Number` read."""
-    if isinstance(value, float):
-        return value if math.isfinite(value) else json.dumps(value)
-    if value is None or isinstance(value, str | int):
-        return value
-    if isinstance(value, Mapping):
-        return {str(key): _strict(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [_strict(item) for item in value]
-    return _strict(value.tolist()) if hasattr(value, "tolist") else str(value)
+    return json.dumps(json_safe(fields), allow_nan=False, separators=(",", ":")) + "\n"
