@@ -229,6 +229,8 @@ class Translation:
         for x, later in () if self._whole else zip(args[carry], state[carry], strict=True):
             x.inputs = [*x.inputs, later]
             later.users.append(x)
+            # A stack of layers runs along its weights instead.
+            x.options = {"recurs": any(y.origins & DATA for y in inputs[carry.stop :])}
         return self._add("join", "carried", equation.outvars, zip(outputs), at, inputs)
 
     def _add(

@@ -11,7 +11,7 @@ from gradvitals.core.graph.ops import DATA, RANDOM, Graph, Op, from_product
 from gradvitals.core.graph.softmax import Softmax, softmaxes
 
 _RESHAPES = ("view", "reshape", "view_as", "reshape_as")
-_LAYERS = ("product", "convolution", "attention", "lstm", "gru", "rnn_tanh", "rnn_relu")
+_LAYERS = ("product", "convolution", "attention", "recurrent")
 _MATMULS = ("matmul", "bmm", "mm")
 _FEWEST_POSITIONS = 5
 """A table of so few rows may be one of segments or modalities."""
@@ -41,9 +41,7 @@ def scrambles(op: Op) -> bool:
     # Relative positions are skewed by padding and reshaping.
     if op.inputs[0].before(("view",)).name == "pad":
         return False
-    users = (
-        x for x in op.after(("view", "add", "dropout")) if x.kind in _LAYERS or x.name in _LAYERS
-    )
+    users = (x for x in op.after(("view", "add", "dropout")) if x.kind in _LAYERS)
     if (reader := next(users, None)) is None:
         return False
     for before, after in regroupings(op.inputs[0].shape, op.shape):
@@ -66,7 +64,7 @@ def softmax_beside_keys(graph: Graph) -> Softmax | None:
 
     def carries(op: Op, weights: Op) -> bool:
         drops = op.kind in ("dropout", "select") or sum(x.size > 1 for x in op.inputs) == 1
-        return op.shape == weights.shape and drops and op.kind not in ("view", "other")
+        return op.shape == weights.shape and drops and op.kind not in ("view", "recurrent", "other")
 
     for softmax in _attentions(graph):
         weights = softmax.last

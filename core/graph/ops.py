@@ -42,6 +42,7 @@ Kind: TypeAlias = Literal[
     "log_softmax",  # or a logsumexp
     "product",  # of its first two inputs. `options["shared"]` counts their batch axes
     "convolution",
+    "recurrent",  # a whole layer, over all its positions
     "pooling",
     "fourier",
     "lookup",  # of ids, which are the last input, in a table or as one-hot vectors

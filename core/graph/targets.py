@@ -34,7 +34,8 @@ class Assumption(NamedTuple):
 def assumptions(graph: Graph) -> Iterator[Assumption]:
     hidden = body(graph)
     found = {x.result: x for x in softmaxes(graph.live) if x.axis == len(x.logits.shape) - 1}
-    for op in [op for op in graph.live if "blank" in op.options][:1]:
+    # A loss that is written out picks the first column of other arrays too, after the blank's.
+    for op in {op.source: op for op in reversed(graph.live) if "blank" in op.options}.values():
         # Written out, it picks the blank's column, and the labels' with one-hot vectors.
         hot = (x.inputs[0] for x in graph.ops if x.kind == "lookup" and x.source == op.source)
         labels = op.inputs[1] if op.inputs[1:] else next(hot, op)

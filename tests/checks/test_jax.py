@@ -42,6 +42,23 @@ def test_a_plain_tree_has_its_mistakes_named_by_their_lines():
     assert {"labels_misaligned", "examples_mixed"} <= set(found.passed)
 
 
+@pytest.mark.parametrize("recurrent", [True, False])
+def test_a_scan_over_positions_reads_only_the_padding_beside_a_text(recurrent):
+    def loss(params, batch):
+        x = params["embed"][batch[0]].swapaxes(0, 1)
+        if recurrent:
+            x = jax.lax.scan(lambda h, y: (h / 2 + y,) * 2, x[0] * 0, x, reverse=True)[1]
+        else:
+            x = jax.lax.scan(lambda h, w: (h @ w + h.mean(0), None), x, params["layers"])[0]
+        return entropy(x.swapaxes(0, 1) @ params["head"], batch[1])
+
+    params = {"embed": normal(WORDS, WIDTH), "head": normal(WIDTH, 3)}
+    params |= {} if recurrent else {"layers": normal(2, WIDTH, WIDTH)}
+    ids = IDS * (np.arange(13) < np.array([[13], [12], [5], [4]]))
+    found = gv.check(params, (ids, np.where(ids, ids % 3, -100)), loss, show=False).problems
+    assert ["local" in f.evidence for f in found if f.kind == "padding_leak"] == [recurrent]
+
+
 def test_a_broadcast_loss_and_a_nan():
     def loss(w, batch):
         return ((batch[0] @ w["used"] - batch[1]) ** 2).mean()

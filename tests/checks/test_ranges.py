@@ -46,7 +46,9 @@ def test_in_torch(loss, targets, kind):
 def test_a_blank_that_is_a_label_and_not_just_the_padding(text, blank, wrong):
     def loss(model, batch):
         lengths = (8, 8), (2 + bool(text[-1]),) * 2
-        return nn.CTCLoss(blank)(model(batch[0]).log_softmax(2).transpose(0, 1), batch[1], *lengths)
+        given = model(batch[0]).log_softmax(2).transpose(0, 1), batch[1], *lengths
+        first = nn.CTCLoss(3)(*given)
+        return first + nn.CTCLoss(blank)(*given)
 
     batch = torch.from_numpy(X).view(2, 8, 4), torch.tensor([text, text])
     assert kinds(nn.Linear(4, 4), batch, loss) == ["wrong_loss_input"] * wrong

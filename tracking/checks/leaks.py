@@ -20,8 +20,6 @@ from gradvitals.tracking.checks.reach import (
 from gradvitals.tracking.diagnosis.evidence import MissingData
 from gradvitals.tracking.diagnosis.finding import Finding
 
-_RECURRENT = ("lstm", "gru", "rnn_tanh", "rnn_relu")
-
 
 def future_leak(experiment: Experiment, layout: Layout) -> Finding | None:
     """In a next-token model, a position depends on a later token or on another packed sequence."""
@@ -127,7 +125,7 @@ def padding_leak(experiment: Experiment, layout: Layout) -> Finding | None:
 def _has_local_layer(experiment: Experiment) -> bool:
     """Convolutions and recurrent layers read the padding beside a text, and not all of it."""
     ops = body(graph) if (graph := experiment.given.graph) else ()
-    return any(op.kind == "convolution" or op.name in _RECURRENT for op in ops)
+    return any(op.kind in ("convolution", "recurrent") or op.options.get("recurs") for op in ops)
 
 
 def _takes_maximum(experiment: Experiment) -> bool:

@@ -65,14 +65,14 @@ class Evidence:
 
     def __init__(self, run: Run, stated: Mapping[str, bool] | None = None) -> None:
         self.run = run
-        self.whole = run
-        """With its other phases."""
+        self._whole: Evidence | None = None
         self.stated = {**run.model.get("assumed", {}), **(stated or {})}
         """What the user has said to `assume`."""
         self._span = -math.inf, math.inf
         self.is_last = True
         """Whether no later phase follows."""
         steps = run.steps()
+        self.last_step = int(steps.max(initial=0))
         self.length = int(steps[-1] - steps[0] + 1) if len(steps) else 0
         self.scalar_keys = run.scalar_keys()
         self._facts = [event for event in run.events() if event.kind in ("wiring", FACT)]
@@ -82,9 +82,14 @@ class Evidence:
     def part(self, first: int, end: int, is_first: bool) -> "Evidence":
         """That of one phase. The first inherits the events of a search for the rate before it."""
         found = Evidence(self.run.between(first, end, with_earlier_events=is_first), self.stated)
-        found.whole = self.whole
-        found._span, found.is_last = (first, end), end > self.run.steps()[-1]
+        found._whole = self.whole
+        found._span, found.is_last = (first, end), end > self.last_step
         return found
+
+    @property
+    def whole(self) -> "Evidence":
+        """With its other phases."""
+        return self._whole or self
 
     def covers(self, step: int) -> bool:
         return self._span[0] <= step < self._span[1]
@@ -92,6 +97,10 @@ class Evidence:
     def observed(self, name: str) -> list[tuple[int, Any]]:
         """The steps at which a fact of the program was recorded, each with its value."""
         return [(event.step, event.data[name]) for event in self._facts if event.data.get(name)]
+
+    def after_training(self, name: str) -> list[Any]:
+        """The values of a fact since the last step. A resumed run has had earlier ends."""
+        return [value for step, value in self.observed(name) if step >= self.last_step]
 
     def advice(self, torch: str, *, jax: str | None = None, script: str | None = None) -> str:
         """The advice that suits the run: `script` under `gradvitals run`, then its framework's."""
@@ -267,10 +276,9 @@ class Evidence:
     @cached_property
     def restored(self) -> int | None:
         """The evaluated step whose weights the script went back to after training, if it did."""
-        last = self.run.steps().max(initial=0)
-        steps = {fact["step"] for step, fact in self.observed("restored") if step >= last}
-        tested = [places[-1]["step"] for _, places in self.observed("last_weights")]
-        steps = steps or {step for step in tested if step is not None and step < last}
+        steps = {fact["step"] for fact in self.after_training("restored")}
+        tested = [places[-1]["step"] for places in self.after_training("last_weights")]
+        steps = steps or {step for step in tested if step is not None and step < self.last_step}
         return steps.pop() if len(steps) == 1 else None
 
     @cached_property

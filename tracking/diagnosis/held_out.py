@@ -34,8 +34,7 @@ def setback(evidence: Evidence) -> str:
 
     A script that tries pruning or corrupted data begins with a test that does well.
     """
-    end = evidence.run.steps().max(initial=0)
-    tests = [x for at, x in evidence.observed("eval_inputs") if at >= end and x.get("is_extra")]
+    tests = [x for x in evidence.after_training("eval_inputs") if x.get("is_extra")]
     if not tests or any(x.get("examples", 0) < SETTLED for x in tests):
         return ""
     said = []
@@ -43,7 +42,7 @@ def setback(evidence: Evidence) -> str:
         own = [float(x[key]) for x in tests if key in x]
         steps, values = evidence.series(key)
         # An only score may be the test's own.
-        if len(own) == len(tests) and len(usual := values[-1:]) and steps[0] < end:
+        if len(own) == len(tests) and len(usual := values[-1:]) and steps[0] < evidence.last_step:
             if key == "val_accuracy":
                 far = max(own) < usual[0] - LITTLE
             else:
@@ -55,5 +54,4 @@ def setback(evidence: Evidence) -> str:
 
 def last_weights(evidence: Evidence) -> list[dict[str, Any]]:
     """The `Place` of each set of weights that was evaluated after the last step."""
-    end = evidence.run.steps().max(initial=0)
-    return next((places for at, places in evidence.observed("last_weights") if at >= end), [])
+    return next(iter(evidence.after_training("last_weights")), [])

@@ -56,7 +56,8 @@ class Surroundings:
     def step(self, program: Program, jaxpr: Any, args: Sequence[Array]) -> None:
         """Note a call that takes gradients."""
         if program not in self._gradients:
-            self._gradients[program], self._closures[jaxpr] = [], Closure(jaxpr)
+            self._gradients[program] = []
+            self._stale(jaxpr)
             for track in (x for x in program.plan.tracks if x.gradients):
                 self._gradients[program].append(self._study(program.plan, track))
         if self.loads.open:
@@ -129,6 +130,7 @@ class Surroundings:
         self.loads.finish()
 
     def _stale(self, jaxpr: Any) -> dict[str, Any] | None:
+        """The first call notes what the program has closed over, and later ones compare."""
         if jaxpr not in self._closures:
             self._closures[jaxpr] = Closure(jaxpr)
         return self._closures[jaxpr].stale()

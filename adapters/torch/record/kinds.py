@@ -37,6 +37,7 @@ _NAMES: dict[Kind, str] = {
     "scatter": r"(index|scatter)_(add|reduce)|(sparse_|sp)\w*mm",
     "product": "r?matmul|b?mm|(badd|add)b?mm|einsum|linear",
     "convolution": r"conv(_transpose)?\dd|convolution",
+    "recurrent": "lstm|gru|rnn_tanh|rnn_relu",
     "pooling": r"\w*pool\w*|unfold",
     "fourier": r"fft_\w+",
     "lookup": "embedding|one_hot",
@@ -50,7 +51,6 @@ _PATTERNS = {kind: re.compile(names) for kind, names in _NAMES.items()}
 READS = re.compile(r"item|tolist|numpy|equal|allclose|is_nonzero|__(bool|int|float|index|array)__")
 """The functions that hand a tensor's values to Python."""
 _RATES = {"attention": (4, "dropout_p"), "dropout": (1, "p")}
-_RECURRENT = ("lstm", "gru", "rnn_tanh", "rnn_relu")
 _NOTHING: Mapping[str, Any] = {}
 
 
@@ -122,7 +122,7 @@ def meaning(name: str, kind: Kind, args: Any, kwargs: Any, given: list[Tensor]) 
         return Meaning(kind, given, (), {"cuts": not kwargs.get("create_graph")})
     if kind == "loss":
         return _loss(name, args, kwargs, given)
-    if kind in _RATES or name in _RECURRENT:
+    if kind in _RATES or kind == "recurrent":
         return _dropping(name, kind, args, kwargs, given)
     return Meaning(kind, given, (), {"observes": True} if "obs_fake" in name else _NOTHING)
 

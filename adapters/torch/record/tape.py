@@ -142,7 +142,7 @@ class Tape:
         if is_users(function):
             self.refuse(f"it calls {name_of(function)}, which is your own code")
         elif (torch.backends.cudnn.enabled if device == "cuda" else device != "cpu") and any(
-            op.kind == "other" and "rate" in op.options for op in results
+            op.kind == "recurrent" and "rate" in op.options for op in results
         ):
             self.refuse("a recurrent layer's dropout has a state that could not be restored")
         for op in results:

@@ -72,6 +72,8 @@ class Evaluator:
         self.weights = Weights(watcher, self._copies)
         self._baselines: dict[int, bool] = {}
         """`_is_baseline`, for the modules that have been called since the last step or load."""
+        self._inspected: set[int] = set()
+        """Those of them whose running statistics have been read, which waits for the device."""
         self._known = Losses((), None)
         self._classifies, self._thread = False, threading.get_ident()
         self._accumulates, self._last_pass = False, -1
@@ -97,7 +99,7 @@ class Evaluator:
 
     def loaded(self, module: nn.Module) -> list[str]:
         """A model has loaded weights. Returns those of them that the watched one trains."""
-        self._has_loaded, self._baselines = True, {}
+        self._has_loaded, self._baselines, self._inspected = True, {}, set()
         self.weights.loaded()
         self._copies.add(module)
         trained = set(map(id, self._copies.weights_of(module).values()))
@@ -113,7 +115,7 @@ class Evaluator:
         else:
             self._accumulates |= self._last_pass == self._watcher.step
             self._last_pass, self._has_own, self._has_loaded = self._watcher.step, False, False
-            self._baselines = {}
+            self._baselines, self._inspected = {}, set()
             self.weights.goes_on(step if self._evaluations else None)
         if self._evaluations:
             self._evaluations.finish(step, is_last=loss is None)
@@ -189,10 +191,12 @@ class Evaluator:
     def _begin_batch(self, site: Hashable, of_copy: bool, name: str, module: nn.Module) -> _Batch:
         parts = named_modules(module).items() if module.training else ()
         active = [prefixed(name, n) for n, m in parts if m.training and affected_by_mode(m)]
-        if of_copy and not module.training and (unset := set(unset_statistics(module))):
-            own = self._watcher.recorder.models.named(named_modules).get(name, module)
-            unset -= set(unset_statistics(own))
-            self._evaluations.unset = sorted(prefixed(name, n) for n in unset)
+        if of_copy and not module.training and id(module) not in self._inspected:
+            self._inspected.add(id(module))
+            if unset := set(unset_statistics(module)):
+                own = self._watcher.recorder.models.named(named_modules).get(name, module)
+                unset -= set(unset_statistics(own))
+                self._evaluations.unset = sorted(prefixed(name, n) for n in unset)
         record = Scoring(self._safely, self._known, self._classifies, self._accumulates)
         record.activate(True)
         return _Batch(record, site, place(), of_copy, active)

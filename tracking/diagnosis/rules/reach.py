@@ -133,7 +133,7 @@ def _untrained_target(evidence: Evidence) -> Finding | None:
     """A reference policy stays as it was too, but is pretrained, and is no regression's target."""
     calls = (str(call.get("function")) for call in evidence.run.model.get("losses", ()))
     regresses = evidence.objective.moving and any(map(PAIRWISE.match, calls))
-    is_long = evidence.length >= LONG and evidence.length == np.ptp(evidence.whole.steps()) + 1
+    is_long = evidence.length >= LONG and evidence.length == evidence.whole.length
     if not (evidence.observed("untrained_target") and regresses and is_long) or evidence.pretrained:
         return None
     return evidence.about_loss(

@@ -35,7 +35,7 @@ class _Resume:
     """One `resumed` event, with what came before it and after it."""
 
     def __init__(self, evidence: Evidence, event: Event) -> None:
-        self.run: Run = evidence.whole
+        self.run: Run = evidence.whole.run
         self.step, self.had = event.step, event.data["had"]
         self.expected: Mapping[str, float] = event.data["expected"]
         self.first = int(self.run.steps()[0])

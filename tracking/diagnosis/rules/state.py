@@ -129,7 +129,7 @@ def _made_anew(evidence: Evidence, times: float) -> Finding | None:
 
 def _left_swapped(evidence: Evidence) -> Finding | None:
     """Training goes on from other weights that were put in for an evaluation, and is set back."""
-    whole = Evidence(evidence.whole) if evidence.whole is not evidence.run else evidence
+    whole = evidence.whole
     swaps = np.array([step for step, _ in whole.observed("left_swapped")])
     if len(swaps) < FEW or not evidence.is_last or _is_pruned(whole, swaps[0]):
         return None

@@ -31,14 +31,14 @@ def untrained_at_the_end(evidence: Evidence) -> Finding | None:
     if ends_with_trained_weights(evidence):
         return None
     if (way := _way_of_last(evidence)) is not None and not lagging(evidence):
-        step = evidence.run.steps()[-1]
+        step = evidence.last_step
         message = "The last evaluation has the weights that training began with."
         if way:
             message = (
                 f"The weights of the last evaluation have come only {way:.0%} of the way from the "
                 "first ones to the trained ones."
             )
-    elif skilled and guesses and step >= evidence.run.steps()[-1] - 1:
+    elif skilled and guesses and step >= evidence.last_step - 1:
         message = (
             "The last evaluation is no better than a guess, though earlier ones were, and its "
             "inputs are as usual. So it was given other weights than the trained ones."
@@ -67,7 +67,7 @@ def _way_of_last(evidence: Evidence) -> float | None:
 
     A sweep of mixtures has further ones. The best weights may be early ones, but were evaluated.
     """
-    places, end = last_weights(evidence), evidence.run.steps().max(initial=0)
+    places = last_weights(evidence)
     ways = [float(x["way"]) for x in places if x["step"] is None and x["way"] is not None]
     if not ways or places[-1]["way"] is None or ways[-1] >= _BEHIND:
         return None
@@ -76,11 +76,11 @@ def _way_of_last(evidence: Evidence) -> float | None:
     if not ways[-1]:
         return 0.0
     # The average of a resumed run is mostly of weights that were trained before.
-    if not evidence.progress.fall > MUCH or evidence.whole.events("resumed"):
+    if not evidence.progress.fall > MUCH or evidence.whole.run.events("resumed"):
         return None
-    for at, test in evidence.observed("eval_inputs")[-1:]:
-        if at >= end and "val_loss" in test:
-            is_validated = (evidence.series("val_loss").steps < end).any()
+    for test in evidence.after_training("eval_inputs")[-1:]:
+        if "val_loss" in test:
+            is_validated = (evidence.series("val_loss").steps < evidence.last_step).any()
             untrained = evidence.progress.kept(float(test["val_loss"])) < MUCH
             return ways[-1] if (setback(evidence) if is_validated else untrained) else None
     return ways[-1]
