@@ -3,7 +3,6 @@
 import contextlib
 import math
 import random
-import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Protocol
@@ -17,7 +16,7 @@ from gradvitals.comparison.recorder import Recorder
 from gradvitals.comparison.trace import Feed, Trace
 from gradvitals.core.backend import HOST, Array
 from gradvitals.core.difference import identical, precision
-from gradvitals.core.errors import explained, own_failure, warn_user
+from gradvitals.core.errors import explained, own_failure, warn_user, warnings_ignored
 from gradvitals.core.rounding import EPS32, Noise, allowance, rms
 from gradvitals.tracking.records import MODEL
 
@@ -108,7 +107,7 @@ def _calibrate(trace: Trace, run: Callable[[Recorder, str | None], Trace]) -> No
     def measure(bits: int | None, dtype: str | None) -> Exception | None:
         """Note the noise of one run. Returns the error if the model cannot run in this way."""
         try:
-            with warnings.catch_warnings(action="ignore"):
+            with warnings_ignored():
                 other = run(Recorder(bits=bits), dtype)
             _note_noise(trace, other, "gain" if bits else "rerun", 2.0 ** (bits or 0))
         except Exception as error:

@@ -1,9 +1,11 @@
 """Reductions of arrays in host memory: by the numba kernels if they pay, otherwise by NumPy."""
 
+import builtins
 import contextlib
 import functools
 import importlib
 import importlib.util
+import inspect
 import math
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -14,7 +16,7 @@ import numpy as np
 
 from gradvitals.core.backend import HOST, Array, Backend, Span
 from gradvitals.core.blocks import Blocks, Reduction, group_by, pieces, read_in_blocks, records_of
-from gradvitals.core.errors import warn_user
+from gradvitals.core.errors import first_line, warn_user
 
 SWITCH = "GRADVITALS_KERNELS"
 """The environment variable that turns off the numba and Triton kernels when it is 0."""
@@ -43,15 +45,25 @@ def _has_numba() -> bool:
     return importlib.util.find_spec("numba") is not None
 
 
+@functools.cache
+def load_kernels() -> Any:
+    """numba's import needs a `print` that has its own name, and scripts replace it by a local
+    function to silence their other ranks."""
+    theirs = builtins.print
+    if not inspect.isbuiltin(theirs):
+        builtins.print = functools.partial(theirs)
+        vars(builtins.print).update(__module__="builtins", __name__="print")
+    try:
+        return importlib.import_module("gradvitals.core.numba_kernels")
+    finally:
+        builtins.print = theirs
+
+
 class _Kernels:
     """The numba kernels, loaded once there has been enough work to repay their compilation."""
 
     def __init__(self) -> None:
         self.work, self.failed, self.forked = 0.0, False, False
-
-    @functools.cached_property
-    def module(self) -> Any:
-        return importlib.import_module("gradvitals.core.numba_kernels")
 
     @property
     def usable(self) -> bool:
@@ -83,12 +95,12 @@ class _Kernels:
     ) -> bool:
         """Fill `out`, unless the kernel fails. The chunks hold `total` values of `arrays`."""
         with falling_back():
-            kernel = getattr(self.module, name)
+            kernel = getattr(load_kernels(), name)
             arguments = chunks, np.zeros(1, np.int64), out, like
             if total <= _SMALLEST_CHUNK:
                 kernel(*arguments)
             else:
-                most = min(backend.devices.threads() or self.module.THREADS, _MOST_THREADS)
+                most = min(backend.devices.threads() or load_kernels().THREADS, _MOST_THREADS)
                 threads = min(most, -(-total // _SMALLEST_CHUNK))
                 _in_parallel(kernel, arguments, threads - 1, arrays, backend)
         return not self.failed
@@ -106,10 +118,9 @@ def falling_back() -> Iterator[None]:
         raise
     except Exception as error:
         _kernels.failed = True
-        reason = str(error).strip().partition("\n")[0]
         warn_user(
-            f"the numba kernels cannot run here ({reason}), so slower NumPy code is used. "
-            f"{SWITCH}=0 silences this"
+            f"the numba kernels cannot run here ({first_line(error)}), so slower NumPy code is "
+            f"used. {SWITCH}=0 silences this"
         )
 
 
@@ -230,7 +241,7 @@ def unit_profile(x: Array, limits: tuple[float, float, float], weights: Array) -
             out = np.zeros((7, len(x), x.shape[-1]))
             x = np.require(x, requirements=["A", "W"]).reshape(*x.shape[:2], -1, x.shape[-1])
             weights = weights.reshape(2, *x.shape[1:3])
-            _kernels.module.unit_profile(x, np.array(limits, np.float32), weights, out)
+            load_kernels().unit_profile(x, np.array(limits, np.float32), weights, out)
             return out.astype(np.float32)
     return None
 

@@ -1,5 +1,6 @@
 """The warning category of the package, and wording that its errors share."""
 
+import contextlib
 import difflib
 import dis
 import importlib
@@ -8,8 +9,9 @@ import os
 import sys
 import traceback
 import warnings
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from types import ModuleType
+from typing import Any
 
 OWN_FAILURE = "gradvitals failed"
 """How the message of `own_failure` begins."""
@@ -37,6 +39,18 @@ def warn_user(message: str) -> None:
 _LIBRARIES = {"gradvitals", "torch", "jax", "numpy", "contextlib", "weakref"}
 
 
+@contextlib.contextmanager
+def warnings_ignored() -> Iterator[None]:
+    """Unlike `catch_warnings`, it does not make Python forget which warnings it has shown."""
+    filters: Any = warnings.filters
+    filters.insert(0, ignore := ("ignore", None, Warning, None, 0))
+    try:
+        yield
+    finally:
+        with contextlib.suppress(ValueError):
+            filters.remove(ignore)
+
+
 def own_failure(doing: str, error: BaseException) -> str:
     """The message for a failure of gradvitals itself. Every handler that survives one uses it.
 
@@ -46,7 +60,9 @@ def own_failure(doing: str, error: BaseException) -> str:
         doing: What failed, as in "reading the optimizer's settings".
     """
     logging.getLogger("gradvitals.failures").debug(doing, exc_info=error)
-    message = f"{OWN_FAILURE} while {doing} ({error!r}). This is no fault of your program."
+    message = (
+        f"{OWN_FAILURE} while {doing} ({first_line(error)}). This is no fault of your program."
+    )
     if os.environ.get("GRADVITALS_TRACEBACK"):
         return f"{message}\n{''.join(traceback.format_exception(error))}"
     return f"{message} Set GRADVITALS_TRACEBACK=1 to see where"
@@ -61,9 +77,14 @@ def explained(doing: str, error: BaseException, *foreseen: type[BaseException]) 
     if is_deliberate(error):
         return str(error)
     if isinstance(error, (OSError, MemoryError, KeyboardInterrupt, *foreseen)):
-        first_line = str(error).partition("\n")[0][:200]
-        return f"{type(error).__name__}: {first_line}".removesuffix(": ")
+        return first_line(error)
     return own_failure(doing, error)
+
+
+def first_line(error: BaseException) -> str:
+    """An error in a few words, since a compiler's can fill pages."""
+    text = str(error).strip().partition("\n")[0][:200]
+    return f"{type(error).__name__}: {text}".removesuffix(": ")
 
 
 def is_deliberate(error: BaseException) -> bool:

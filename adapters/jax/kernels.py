@@ -54,6 +54,7 @@ def _call(arrays: Sequence[Array], chunks: Array) -> Array:
 def _handler(dtype: str) -> object:
     """Register one with XLA, and keep it alive. None if it cannot be used."""
     with cpu.falling_back():
+        cpu.load_kernels()
         from gradvitals.adapters.jax.numba_handler import handler
 
         made = handler(_STORED[dtype])

@@ -4,6 +4,7 @@ import dataclasses
 import linecache
 import os
 import re
+import sys
 import sysconfig
 from types import CodeType
 from typing import Any
@@ -15,14 +16,14 @@ _LIBRARY = re.compile(
     r"(site|dist)-packages[/\\](jax|jaxlib|jaxtyping|flax|equinox|optax|chex|orbax)[/\\]"
 )
 _OPTAX = re.compile(r"-packages[/\\]optax[/\\](losses)?")
-_ADAPTERS = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_OURS = os.path.dirname(sys.modules["gradvitals"].__file__ or "") + os.sep
 _STANDARD = sysconfig.get_path("stdlib") + os.sep
 
 
 def is_user_code(code: CodeType) -> bool:
     file = code.co_filename
     standard = file.startswith((_STANDARD, "<frozen")) and "-packages" not in file
-    return not (standard or file.startswith(_ADAPTERS) or _LIBRARY.search(file))
+    return not (standard or file.startswith(_OURS) or _LIBRARY.search(file))
 
 
 def user_line(frames: list[tuple[CodeType, int]]) -> tuple[str, int] | None:

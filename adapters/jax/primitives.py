@@ -12,7 +12,7 @@ from jax import lax
 
 from gradvitals.adapters.jax.devices import JaxDevices, to_host
 from gradvitals.adapters.jax.difference import values_of
-from gradvitals.adapters.jax.sharding import on_one_device
+from gradvitals.adapters.jax.sharding import is_local, on_one_device
 from gradvitals.core import counts, digest
 from gradvitals.core.backend import Array, Backend, Counts, row_axes
 from gradvitals.core.histogram import is_zero
@@ -97,8 +97,7 @@ class JaxPrimitives(Backend):
         return jnp.zeros(length, jnp.int32).at[indices].add(1, mode="promise_in_bounds")
 
     def sample(self, x: Array, stride: int) -> Array | None:
-        mesh = jax.sharding.get_abstract_mesh()
-        local = on_one_device([x]) or (not mesh.empty and mesh.are_all_axes_manual)
+        local = on_one_device([x]) or is_local()
         return values_of(x, lambda x: x.reshape(-1)[::stride]) if local else None
 
 

@@ -14,7 +14,7 @@ from jax import lax
 from gradvitals.adapters.jax import kernels
 from gradvitals.adapters.jax.difference import values_of
 from gradvitals.adapters.jax.primitives import PRIMITIVES, JaxPrimitives
-from gradvitals.adapters.jax.sharding import on_one_device, partitioned_freely
+from gradvitals.adapters.jax.sharding import is_local, on_one_device, partitioned_freely
 from gradvitals.core import counts
 from gradvitals.core.backend import Array
 from gradvitals.core.blocks import Partials, Reduction, group_by, records_by_owner
@@ -87,7 +87,8 @@ def _records(
             return x.dtype, "fused"
         if isinstance(x, range):
             return None, "segment"
-        return x.dtype, "small" if one_device and 0 < x.size <= _SMALL else x.shape
+        joins = (one_device or is_local()) and 0 < x.size <= _SMALL
+        return x.dtype, "small" if joins else x.shape
 
     found: list[_Rows] = []
     for (_, kind), group in group_by(itertools.starmap(key, enumerate(arrays))).items():

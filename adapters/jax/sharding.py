@@ -20,6 +20,12 @@ def on_one_device(arrays: Sequence[Array]) -> bool:
     )
 
 
+def is_local() -> bool:
+    """Whether the caller is inside a `pmap`, or a `shard_map` over all axes, and so sees shards."""
+    mesh = jax.sharding.get_abstract_mesh()
+    return bool(not mesh.empty and mesh.are_all_axes_manual)
+
+
 def explicit_mesh(arrays: Sequence[Array]) -> Any:
     """The mesh with explicit axes that some of the arrays lie on, or None."""
     meshes = (jax.typeof(x).sharding.mesh for x in jax.tree.leaves(list(arrays)))

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Sequence
 
-from gradvitals.core.graph.ops import MOVES, Graph, Op
+from gradvitals.core.graph.ops import MOVES, Graph, Op, applies_weights, upstream
 from gradvitals.core.names import layer_of
 
 _NEAREST = 8
@@ -16,10 +16,21 @@ def layers_of(op: Op) -> list[str]:
     return list(dict.fromkeys(names))
 
 
+def modules_around(op: Op) -> list[str]:
+    """The modules of the model that were running, from the one that the program itself called."""
+    scopes = op.scope.stack() if op.scope else ()
+    return [scope.name for scope in scopes if scope.name is not None][::-1]
+
+
 def entry_of(op: Op) -> str | None:
-    """The module of the model that the program itself had called when an operation ran."""
-    names = [scope.name for scope in op.scope.stack() if scope.name is not None] if op.scope else []
-    return names[-1] if names else None
+    return next(iter(modules_around(op)), None)
+
+
+def network_of(graph: Graph) -> str | None:
+    """The innermost module that applies all the weights. A wrapper may add the loss to it."""
+    stacks = [modules_around(op) for op in upstream([graph.loss]) if applies_weights(op)]
+    shared = [names[0] for names in zip(*stacks, strict=False) if len(set(names)) == 1]
+    return shared[-1] if shared else None
 
 
 def follows(

@@ -108,6 +108,19 @@ def paired_shapes(op: Op) -> str:
     return pairs_up(*(x.shape[1:] if x.shape[0] == 1 else x.shape for x in (first, second)))
 
 
+def spread_shapes(op: Op) -> str:
+    """The shapes, if a vector of predictions meets data whose own columns were paired before, as
+    rewards and next values are."""
+    compares = op.kind in ("sub", "mul") or (op.kind == "loss" and PAIRWISE.match(op.name))
+    if not compares or len(op.inputs) != 2:
+        return ""
+    data, given = sorted(op.inputs, key=lambda x: x.trained)
+    is_square = data.shape == (given.size,) * 2 and data.origins & DATA and not data.trained
+    if not (is_square and given.is_activation and given.size == max(given.shape) > 1):
+        return ""
+    return f"{given.shape} and {data.shape} broadcast to {data.shape}"
+
+
 def is_cosine(op: Op) -> bool:
     """Whether an array holds products of unit vectors."""
 

@@ -9,9 +9,10 @@ import numpy as np
 
 from gradvitals.core import wiring
 from gradvitals.core.backend import Array, backend_of
+from gradvitals.core.errors import first_line
 from gradvitals.core.graph.links import Site, SiteKind
 from gradvitals.core.graph.ops import Graph, Op
-from gradvitals.tracking.checks.failures import Obstacle, first_line, is_ours
+from gradvitals.tracking.checks.failures import Obstacle, is_ours
 from gradvitals.tracking.checks.subject import OwnGradient, Subject, Trial
 from gradvitals.tracking.diagnosis.evidence import MissingData
 

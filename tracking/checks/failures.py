@@ -34,7 +34,3 @@ def is_ours(error: BaseException) -> bool:
         if frame.f_globals.get("__name__", "").startswith(_EXPERIMENTING)
     ]
     return not (is_deliberate(error) or (frames and frames[-1].f_code is as_user.__code__))
-
-
-def first_line(error: BaseException) -> str:
-    return f"{type(error).__name__}: {error}".partition("\n")[0]

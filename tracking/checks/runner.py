@@ -4,10 +4,10 @@ from collections.abc import Callable, Collection, Iterable
 
 import numpy as np
 
-from gradvitals.core.errors import own_failure
+from gradvitals.core.errors import first_line, own_failure
 from gradvitals.tracking.checks import gradient, inputs, leaks, losses, mixing, ranges, setup
 from gradvitals.tracking.checks.experiment import Experiment, Options
-from gradvitals.tracking.checks.failures import Obstacle, first_line, is_ours
+from gradvitals.tracking.checks.failures import Obstacle, is_ours
 from gradvitals.tracking.checks.layout import Layout
 from gradvitals.tracking.checks.subject import OwnGradient, Subject
 from gradvitals.tracking.diagnosis.evidence import MissingData

@@ -1,16 +1,15 @@
 """What an adapter finds in a training script, for `gradvitals check`."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
+
+from gradvitals.tracking.checks.subject import Subject
 
 
 class FirstStep(NamedTuple):
-    """The arguments of `gradvitals.check`, as they were just before the script's first update."""
+    """A script as it was just before its first update."""
 
-    model: Any
-    batch: Any
-    loss: Callable[[Any, Any], Any]
-    optimizer: Any = None
+    subject: Callable[[], Subject]
     accumulation: int = 1
     passes_without_update: int = 0
     """If the script's optimizer never stepped: how many backward passes it made."""

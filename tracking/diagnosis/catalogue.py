@@ -52,7 +52,7 @@ _GAP = ("overfitting", "bad_running_stats")
 
 _KINDS = (
     Kind(state.weights_not_loaded, (*_GAP, *STALL), steps=1),
-    Kind(wiring.unregistered_parameter, STALL, steps=2),
+    Kind(wiring.unregistered_parameter, ("wrong_mode", *STALL), steps=2),
     Kind(wiring.of_graph("constant_softmax"), (*_FADED, "input_ignored", *_CUT_OFF), steps=1),
     Kind(wiring.of_graph("loss_broadcast"), STALL, steps=1),
     Kind(wiring.examples_mixed, (*_UNREAD, "label_leak"), steps=1),
@@ -101,6 +101,10 @@ _KINDS = (
     Kind(numerics.precision_underflow, ("dead_units", *_CUT_OFF)),
     Kind(units.saturated_units, ("vanishing_gradient", "exploding_gradient", *_CUT_OFF), steps=1),
     Kind(units.dead_units, ("vanishing_gradient", *_CUT_OFF), steps=FEW),
+    Kind(
+        attention.attention_logit_growth, ("attention_collapse", "exploding_gradient", *_UNSTABLE)
+    ),
+    Kind(attention.attention_collapse, ("vanishing_gradient", "exploding_gradient", *_UNSTABLE)),
     Kind(flow.vanishing_gradient, ("epsilon_dominates", *_CUT_OFF)),
     Kind(flow.exploding_gradient, ("updates_too_large", *_CUT_OFF, *_UNSTABLE)),
     Kind(
@@ -109,10 +113,6 @@ _KINDS = (
     ),
     Kind(losses.posterior_collapse, (*_FADED, "no_gradient", *STALL), steps=LONG),
     Kind(wiring.initial_loss, ("always_clipped", *STALL), steps=1),
-    Kind(
-        attention.attention_logit_growth, ("attention_collapse", "exploding_gradient", *_UNSTABLE)
-    ),
-    Kind(attention.attention_collapse, ("vanishing_gradient", *_UNSTABLE)),
     Kind(attention.router_collapse, ("no_gradient", *STALL)),
     Kind(attention.output_logit_drift, ("loss_spike",)),
     Kind(reach.no_gradient, STALL),

@@ -54,9 +54,14 @@ class Layers:
         for name in arrays:
             owned.setdefault(layer_of(name), []).append(name)
         # A layer with no recorded output is placed after the one that was defined before it.
-        places, last = {}, -1
+        places, last = dict[str, float](), -1
         for layer in owned:
             places[layer] = last = self.place.get(layer, last)
+        # A module that has weights beside its layers may use them long before it returns.
+        used = list(model.get("follows", ()))
+        for before, layer in itertools.pairwise(["", *used]):
+            if layer in places and any(name.startswith(f"{layer}.") for name in used):
+                places[layer] = min(places[layer], places.get(before, -1) + 0.5)
         self.arrays = {layer: owned[layer] for layer in sorted(owned, key=places.__getitem__)}
         self.matrices = [n for names in self.arrays.values() for n in names if self._is_matrix(n)]
         """The weights of two or more axes, which leaves out biases and normalisation."""
@@ -204,17 +209,20 @@ class Layers:
     @property
     def head_bias(self) -> str:
         """The bias of the model's last layer, or "" if it has none."""
-        last = next(reversed(self.arrays), "")
-        return self.bias.get(last, "") if last in self.weight else ""
+        return self.bias.get(self.last, "") if self.last in self.weight else ""
+
+    @cached_property
+    def last(self) -> str:
+        """The last layer that ran. The model may hold others, such as its own average."""
+        ran = [layer for layer in self.arrays if layer in self.place] or list(self.arrays)
+        return ran[-1] if ran else ""
 
     @cached_property
     def classes(self) -> int | None:
         """The width of the model's output."""
-        ran = [layer for layer in self.arrays if layer in self.place] or list(self.arrays)
-        if not ran or not self.weighted:
+        if not self.weighted:
             return None
-        last = ran[-1]
-        if self.normalises(last):
+        if self.normalises(last := self.last):
             # The head is tied to the embedding.
             return max(self.shape(self.matrices[0]), default=None)
         if last in self.bias or (is_bias(last) and last not in self.weight):

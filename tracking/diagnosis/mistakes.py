@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable, Iterator
 from gradvitals.core.graph import axes, losses
 from gradvitals.core.graph.layers import follows, input_of, layers_of, linear_layer, linear_pairs
 from gradvitals.core.graph.links import Site
-from gradvitals.core.graph.losses import body, likelihoods, paired_shapes, unmasked
+from gradvitals.core.graph.losses import body, likelihoods, paired_shapes, spread_shapes, unmasked
 from gradvitals.core.graph.ops import DATA, WEIGHTS, Graph, Op, applies_weights, reached
 from gradvitals.core.graph.softmax import Softmax, constant_softmaxes, softmaxes
 from gradvitals.tracking.diagnosis import wiring_findings as worded
@@ -44,11 +44,11 @@ def loss_broadcast(graph: Graph) -> Finding | None:
         is_elementwise = op.kind in _ARITHMETIC or (_DISTANCES.fullmatch(op.name) and not op.axes)
         return bool(is_elementwise) or (op.kind == "sum" and op.size == 1)
 
-    paired = {op: shapes for op in graph.live if (shapes := paired_shapes(op))}
+    paired = {op: shapes for op in graph.live if (shapes := paired_shapes(op) or spread_shapes(op))}
     meant = any(all(x.trained for x in op.inputs[:2]) for op in paired if op.kind != "loss")
     last = set(reached([graph.loss], lambda op: op.inputs if is_plain(op) else ()))
     for op, shapes in paired.items():
-        vectors = all(x.size == max(x.shape) for x in op.inputs[:2])
+        vectors = spread_shapes(op) or all(x.size == max(x.shape) for x in op.inputs[:2])
         if op.kind == "loss" or (op in last and vectors and not meant):
             evidence = {"examples": float(max(op.inputs[0].shape))}
             return worded.loss_broadcast(f"The shapes {shapes}", evidence).at(place_of(op))

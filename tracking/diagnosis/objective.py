@@ -125,7 +125,7 @@ def _inferred(layers: Layers, loss: Series, samples: Sampler, entropic: bool) ->
 
 def _takes_softmax(layers: Layers, samples: Sampler) -> bool:
     """Whether the gradient sums to zero over the outputs. It is taken to if nothing shows it."""
-    last, found = next(reversed(layers.arrays)), []
+    last, found = layers.last, []
     precise = "16" not in layers.dtype(layers.weight.get(last, "")) + layers.autocast
     for kind, name in (
         ("activation_grad", layers.output),

@@ -110,6 +110,12 @@ class Rows:
     description: str = dataclasses.field(metadata=_STATIC)
     reducer: Reducer = dataclasses.field(metadata=_STATIC)
 
+    def reduced(self) -> "Rows":
+        """Under a trace: with no array left to the host."""
+        rows = iter(self.reducer.reduce_alike([x for x in self.tables if isinstance(x, Unreduced)]))
+        tables = [next(rows) if isinstance(x, Unreduced) else x for x in self.tables]
+        return dataclasses.replace(self, tables=tables)
+
     def captured(self, backend: Backend) -> Captured:
         """Under a trace, or on the host, where it reduces the arrays that were left to it."""
         tables = [x.rows() if isinstance(x, Unreduced) else x for x in self.tables]

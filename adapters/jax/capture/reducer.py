@@ -15,6 +15,7 @@ from gradvitals.adapters.jax.capture.sites import Site
 from gradvitals.adapters.jax.mapped import MappedBackend
 from gradvitals.adapters.jax.sharding import partitioned_freely
 from gradvitals.core.backend import HOST, Array, backend_of
+from gradvitals.core.blocks import group_by
 from gradvitals.core.custom import CustomFigures
 from gradvitals.core.histogram import SLOTS, TALLY
 from gradvitals.core.measurement import Measurement, measure
@@ -22,11 +23,14 @@ from gradvitals.core.moments import MOMENTS, WIDTH
 from gradvitals.core.schema import KINDS
 from gradvitals.core.units import UNIT_FIGURES, Units, unit_figures
 
+_MOST_HELD = 1 << 27
+"""The bytes of the arrays that wait for one loop."""
+
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Unreduced:
-    """Stands for the one row of an array that is left to the host."""
+    """Stands for the one row of an array that is reduced later, perhaps on the host."""
 
     x: Array
     units: Units | None = dataclasses.field(metadata={"static": True})
@@ -58,6 +62,23 @@ class Reducer:
             return jnp.concat([found, own]) if own.size else found
 
         return self._when_sampled(row, kind)
+
+    def reduce_alike(self, arrays: Sequence[Unreduced]) -> list[Array]:
+        """Each one's row, from one loop over those of one type. XLA would otherwise compile a
+        thousand operations for each array, which takes minutes for a deep model."""
+        rows: dict[int, Array] = {}
+        for (like, units), group in group_by((jax.typeof(a.x), a.units) for a in arrays).items():
+            most = max(_MOST_HELD // max(like.size * like.dtype.itemsize, 1), 1)
+            for some in (group[i : i + most] for i in range(0, len(group), most)):
+                rows |= zip(some, self._in_turn([arrays[i].x for i in some], units), strict=True)
+        return [rows[i][None] for i in range(len(arrays))]
+
+    def _in_turn(self, arrays: Sequence[Array], units: Units | None) -> Array:
+        if len(arrays) == 1:
+            return self.reduce(arrays[0], units, "activation")[None]
+        picks = [lambda x=x: x for x in arrays]
+        places = jnp.arange(len(arrays))
+        return lax.map(lambda i: self.reduce(lax.switch(i, picks), units, "activation"), places)
 
     def at_site(self, site: Site, operands: Sequence[Array], results: Sequence[Array]) -> Array:
         """The figures of an attention, a router or the output logits."""

@@ -55,11 +55,8 @@ class Program:
         jaxpr = _compat.without_callbacks(jaxpr)
         translation = Translation(jaxpr, inputs)
         loss, *returned = translation.outputs
-        self.graph, self.modules = Graph(translation.nodes, loss), modules
-        self.is_recorded = not modules.classes and bool(modules_in(translation.nodes).classes)
-        """Whether the loss evaluates a jaxpr of the model, in which its mode is fixed."""
-        if self.is_recorded:
-            self.modules = modules_in(translation.nodes)
+        self.graph = Graph(translation.nodes, loss)
+        self.modules = modules if modules.classes else modules_in(translation.nodes)
         self._jaxpr, self.inputs = jaxpr, inputs
         self._predictions = values.find_predictions(self.graph, returned)
         self._model_inputs = values.find_model_inputs(self.graph)

@@ -1,5 +1,6 @@
 """A JAX model, batch and loss as the `Subject` of the checks."""
 
+import functools
 import zlib
 from collections.abc import Callable, Generator, Mapping
 from typing import Any
@@ -22,6 +23,7 @@ from gradvitals.core.graph.links import Site, names_batch_norm
 from gradvitals.core.graph.ops import DATA, WEIGHTS, Kind
 from gradvitals.core.origin import Origin
 from gradvitals.core.wiring import on_host, some_values
+from gradvitals.tracking.checks.failures import as_user
 from gradvitals.tracking.checks.subject import (
     MODE_IS_ARGUMENT,
     Parameter,
@@ -33,15 +35,25 @@ from gradvitals.tracking.diagnosis.evidence import MissingData
 
 
 class JaxSubject:
-    """Traces `loss(model, batch)` on copies, and runs the jaxpr."""
+    """Traces `loss(model, batch)` on copies, and runs the jaxpr.
+
+    Args:
+        is_recorded: Whether the loss evaluates a script's jaxpr, whose mode and shapes are fixed.
+    """
 
     from_library = False
     optimizer_freezes = True
 
     def __init__(
-        self, model: Any, batch: Any, loss: Callable[..., Any], optimizer: Any = None
+        self,
+        model: Any,
+        batch: Any,
+        loss: Callable[..., Any],
+        optimizer: Any = None,
+        is_recorded: bool = False,
     ) -> None:
-        self._model, self._batch, self._loss = ModelTree(model), BatchTree(batch), loss
+        self._model, self._batch = ModelTree(model), BatchTree(batch)
+        self._loss, self._is_recorded = functools.partial(as_user, loss), is_recorded
         self._optimizer = None if optimizer is None else optimizers.as_optimizer(optimizer)
         self._trained = self._model.trained(getattr(optimizer, "wrt", None))
         self._arrays = {**self._model.arrays, **self._batch.arrays}
@@ -79,11 +91,11 @@ class JaxSubject:
             arrays[key] = like(x, arrays[key])
         arrays |= {self._trained[name]: self._shake(name) for name in trial.shaken}
         own = self.program
-        if trial.mode == "eval" and own.is_recorded:
+        if trial.mode == "eval" and self._is_recorded:
             raise MissingData(
                 "the script's step shows the model only in the mode that it trains in"
             )
-        if own.is_recorded and any(x.shape != self._arrays[k].shape for k, x in arrays.items()):
+        if self._is_recorded and any(x.shape != self._arrays[k].shape for k, x in arrays.items()):
             raise MissingData("a step cannot be replayed on other shapes")
         if trial.mode == "eval" and (own.modules.told_mode or not self._model.has_mode):
             raise MissingData(MODE_IS_ARGUMENT)

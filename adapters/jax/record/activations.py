@@ -46,7 +46,7 @@ def _of_member(
 ) -> Rows | None:
     mark, own = site.mark, set[CaptureHook]()
     assert isinstance(mark, GradientMark)
-    evaluator = Evaluator(Reducer(True, axes or None, None, _NO_FIGURES), defers)
+    evaluator = Evaluator(Reducer(True, axes or None, None, _NO_FIGURES), defers=True)
     has_modules = bool(hooks_in(site.program.eqns))
 
     def gradient(*operands: Array) -> None:
@@ -66,7 +66,10 @@ def _of_member(
     model = roots.pop() if len(roots) == 1 and has_modules else ""
     model = "" if any(model in name.split(".") for name in mark.names) else model
     evaluator.tables = [x for x in evaluator.tables if _is_own(x.labels[0].hook, own, model)]
-    return rows_of(evaluator, None, None, model) if own else None
+    if not own:
+        return None
+    found = rows_of(evaluator, None, None, model)
+    return found if defers else found.reduced()
 
 
 def _is_own(hook: CaptureHook, outputs: Container[CaptureHook], model: str) -> bool:

@@ -40,7 +40,7 @@ def first_loss(reached: Callable[[FirstStep], None]) -> Iterator[None]:
 
 
 def _first_of(compiled: _compat.Compiled, args: Sequence[Array]) -> FirstStep | None:
-    """The first gradient of a call. If it cannot be repeated, its loss raises the reason."""
+    """The first gradient of a call. If it cannot be repeated, its subject raises the reason."""
     try:
         plan = Plan(compiled.jaxpr, lambda _: True)
         for site in plan.sites:
@@ -52,8 +52,8 @@ def _first_of(compiled: _compat.Compiled, args: Sequence[Array]) -> FirstStep | 
                     return mark.function.first_step(mark.others(values)[1:])
     except Exception as error:
 
-        def loss(*_: object, error: Exception = error) -> Any:
+        def subject(error: Exception = error) -> Any:
             raise error
 
-        return FirstStep({"weights": jax.numpy.zeros(1)}, {}, loss)
+        return FirstStep(subject)
     return None

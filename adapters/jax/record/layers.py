@@ -30,6 +30,7 @@ class Layers(Rewrite):
             for name, x in weights.items()
         }
         self._outputs: dict[int, tuple[Array, CaptureHook]] = {}
+        self._has_begun = False
         self.hooks: set[CaptureHook] = set()
         """The last hook of each layer."""
 
@@ -47,10 +48,14 @@ class Layers(Rewrite):
         earlier = next((self._outputs[id(x)] for x in operands if id(x) in self._outputs), None)
         if places == [0] and op in (*VIEWS, "transpose"):
             self._weights[id(results[0])] = results[0], self._weights[id(operands[0])][1]
-        elif len(places) == 1 and op in ("dot_general", "conv_general_dilated"):
+            return results
+        is_first, self._has_begun = not self._has_begun, self._has_begun or bool(places)
+        if len(places) == 1 and op in ("dot_general", "conv_general_dilated"):
+            if is_first:
+                attach(operands[1 - places[0]], CaptureHook("", "", "input", unit_axis=None))
             name, axis = self._weights[id(operands[places[0]])][1], _unit_axis(equation, places[0])
             return [self._hooked(results[0], name, axis)]
-        elif earlier and (op == "transpose" or (op == "add" and places)):
+        if earlier and (op == "transpose" or (op == "add" and places)):
             (x, hook), axis = earlier, earlier[1].unit_axis
             if op == "transpose" and axis is not None:
                 axis = list(equation.params["permutation"]).index(axis % x.ndim) - x.ndim

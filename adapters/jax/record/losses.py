@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from gradvitals.adapters.jax import _compat, pytrees
 from gradvitals.adapters.jax.backend import is_array
 from gradvitals.adapters.jax.check.modules import Modules
+from gradvitals.adapters.jax.check.subject import JaxSubject
 from gradvitals.adapters.jax.intercept.interceptor import intercept
 from gradvitals.adapters.jax.record.detached import Detached
 from gradvitals.adapters.streams import python_streams_kept
@@ -36,10 +37,16 @@ class Loss(NamedTuple):
         def loss(weights: Any, batch: dict[str, Array]) -> Array:
             chosen = [batch[places[i]] if i in places else x for i, x in enumerate(constants)]
             arrays = pytrees.partition(weights, is_array)[0]
-            return self.program._replace(constants=chosen)((), arrays)[0].mean()
+            return mean_of(self.program._replace(constants=chosen)((), arrays)[0])
 
         batch = {name: jnp.asarray(constants[i]) for i, name in places.items()}
-        return FirstStep(self.rebuild(*arguments[:count]), batch, loss)
+        weights = self.rebuild(*arguments[:count])
+        return FirstStep(lambda: JaxSubject(weights, batch, loss, is_recorded=True))
+
+
+def mean_of(losses: Array) -> Array:
+    """One loss is left as it is, so that it keeps the script's line."""
+    return losses.mean() if losses.shape else losses
 
 
 def traced_loss(

@@ -23,13 +23,12 @@ from gradvitals.adapters.jax.record import variations
 from gradvitals.adapters.jax.record.detached import Detached
 from gradvitals.adapters.jax.record.first import first_values
 from gradvitals.adapters.jax.record.gradients import GradientMark
-from gradvitals.adapters.jax.record.losses import batch_among
+from gradvitals.adapters.jax.record.losses import batch_among, mean_of
 from gradvitals.adapters.jax.record.marks import unmapped
 from gradvitals.adapters.jax.record.plan import Plan, Site, Track
 from gradvitals.core.backend import Array
 from gradvitals.core.graph.ops import RANDOM, Graph, upstream
 from gradvitals.tracking.checks import observed
-from gradvitals.tracking.checks.failures import as_user
 from gradvitals.tracking.checks.subject import Pass, Trial
 
 Arrays = dict[str, Any]
@@ -176,7 +175,7 @@ class Forward:
         return jax.jit(loss)
 
     def _subject(self, weights: Arrays, batch: Arrays) -> JaxSubject:
-        subject = JaxSubject(weights, batch, functools.partial(as_user, self._loss))
+        subject = JaxSubject(weights, batch, self._loss, is_recorded=True)
         program = self._program = subject.program
         ways = variations.shuffling, variations.with_running_statistics
         program.variations = [way(program.graph) for way in ways]
@@ -215,7 +214,7 @@ class _Loss:
         return [given[i] for i in self._read]
 
     def __call__(self, weights: Arrays, batch: Arrays) -> Array:
-        return jaxpr_as_fun(_compat.closed(self.jaxpr))(*self.ordered(weights, batch))[0].mean()
+        return mean_of(jaxpr_as_fun(_compat.closed(self.jaxpr))(*self.ordered(weights, batch))[0])
 
 
 def alone(site: Site) -> Any:

@@ -4,7 +4,6 @@ import collections
 import contextlib
 import functools
 import math
-import warnings
 from collections.abc import Generator, Mapping, Sequence
 from typing import Any
 
@@ -18,11 +17,12 @@ from gradvitals.adapters.torch.check.sandbox import Sandbox
 from gradvitals.adapters.torch.check.trials import Reading, noise_like
 from gradvitals.adapters.torch.record.operations import Record
 from gradvitals.adapters.torch.record.tape import Diverged, Step, stand_in, without_dropout
+from gradvitals.core.errors import first_line, warnings_ignored
 from gradvitals.core.graph.links import Site
 from gradvitals.core.graph.ops import Graph, Op, upstream
 from gradvitals.core.origin import Origin
 from gradvitals.core.wiring import on_host, some_values
-from gradvitals.tracking.checks.failures import Obstacle, as_user, first_line, is_ours
+from gradvitals.tracking.checks.failures import Obstacle, as_user, is_ours
 from gradvitals.tracking.checks.subject import Parameter, Pass, Trial
 from gradvitals.tracking.diagnosis.evidence import MissingData
 
@@ -138,7 +138,7 @@ class RecordedSubject:
         edits = reading.edits(trial, couplings := list[Tensor]())
         with contextlib.ExitStack() as restore, contextlib.ExitStack() as stack:
             stack.enter_context(torch.inference_mode(False))
-            stack.enter_context(warnings.catch_warnings(action="ignore"))
+            stack.enter_context(warnings_ignored())
             restore.enter_context(self._tape.drawing(trial.seed))
             stack.enter_context(Sandbox(restore))
             saves = trial.gradients and (self._with_weights or reading.predictions or False)

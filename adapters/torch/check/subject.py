@@ -5,7 +5,6 @@ import contextlib
 import copy
 import math
 import threading
-import warnings
 from collections.abc import Callable, Generator, Iterator
 from typing import Any
 
@@ -29,6 +28,7 @@ from gradvitals.adapters.torch.patching import Patch
 from gradvitals.adapters.torch.record.calls import Call
 from gradvitals.adapters.torch.record.operations import Record, outputs_of
 from gradvitals.adapters.torch.record.tape import Tape
+from gradvitals.core.errors import warnings_ignored
 from gradvitals.core.graph.links import Site
 from gradvitals.core.graph.ops import Op
 from gradvitals.core.origin import NonFiniteError, Origin
@@ -246,7 +246,7 @@ class TorchSubject:
             stack.enter_context(alone(self._wrapped))
             stack.enter_context(_without_cudnn_rnns(self._model))
             stack.enter_context(torch.enable_grad())
-            stack.enter_context(warnings.catch_warnings(action="ignore"))
+            stack.enter_context(warnings_ignored())
             if _compat.compiler_is_loaded():
                 stack.enter_context(torch.compiler.set_stance("force_eager"))
             for _ in range(trial.seed):

@@ -15,6 +15,7 @@ from torch.optim import Optimizer
 from gradvitals.adapters.patching import patched
 from gradvitals.adapters.torch import _compat
 from gradvitals.adapters.torch.autograd import leaves_of
+from gradvitals.adapters.torch.check.subject import TorchSubject
 from gradvitals.adapters.torch.hooks import Hooks
 from gradvitals.adapters.torch.naming import unwrap
 from gradvitals.adapters.torch.record.calls import Call
@@ -147,12 +148,11 @@ class ScriptChecker(contextlib.ExitStack):
         # A GAN's two networks may share a container.
         optimizers = [each for each in trained.optimizers if held_by(each).keys() & leaves]
         others = [g for g in every if groups and not set(g.optimizers) <= set(optimizers)]
+        # An optimizer that steps and holds none of the weights is another model's.
+        given = model, *program.of(model), optimizers or self._stepping
         self._reached(
             FirstStep(
-                model,
-                *program.of(model),
-                # An optimizer that steps and holds none of the weights is another model's.
-                optimizers or self._stepping,
+                lambda: TorchSubject(*given),
                 accumulation=1 if never_steps else sum(each[2] == line for each in self._passes),
                 passes_without_update=len(self._passes) * never_steps,
                 others=tuple(type(g.model).__name__ for g in others),

@@ -30,11 +30,17 @@ class Copies:
         self._streak, self._last_step = 0, -2
         self.found = weakref.WeakSet[nn.Module]()
 
-    def learn(self, models: Models, trained: dict[str, tuple[int, ...]]) -> None:
-        """Take the watched models, and the shapes of the weights that they train."""
-        self._prefixes = {type(unwrap(model)): prefix for prefix, model in models.members.items()}
+    def learn(
+        self, models: Models, trained: dict[str, tuple[int, ...]], network: str | None
+    ) -> None:
+        """Take the watched models, the shapes of the weights that they train, and `network_of`."""
+        modules = models.named(named_modules)
+        own = {name: m for name, m in modules.items() if name == network} | dict(models.members)
+        self._prefixes = {type(unwrap(model)): prefix for prefix, model in own.items()}
         self._trained = trained
-        self._met.update({id(module): module for module in models.named(named_modules).values()})
+        # A wrapper may hold the network's average too.
+        parts = (m for name, m in modules.items() if name in own or not self._is_alike(m))
+        self._met.update({id(module): module for module in parts})
         self._classes.remove()
         for kind in self._prefixes:
             self._classes.follow(kind, self._safely(self._called))
@@ -50,9 +56,9 @@ class Copies:
         """Follow it, if it has the class of a watched model."""
         prefix = self._prefixes.get(type(module := unwrap(module)))
         if prefix is not None and id(module) not in self._met:
-            self._met[id(module)] = module
             self.found.add(module)
             modules = named_modules(module).items()
+            self._met.update({id(m): m for _, m in modules})
             self._follow(self.hooks, {prefixed(prefix, name): m for name, m in modules})
 
     def makes_targets(self, step: int) -> bool:
@@ -73,6 +79,9 @@ class Copies:
 
     def _called(self, call: Call) -> None:
         if id(module := call.module) not in self._met:
-            if self.weights_of(module).keys() == self._trained.keys():
+            if self._is_alike(module):
                 self.add(module)
             self._met[id(module)] = module
+
+    def _is_alike(self, module: nn.Module) -> bool:
+        return self.weights_of(module).keys() == self._trained.keys()

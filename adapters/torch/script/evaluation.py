@@ -10,7 +10,7 @@ import functools
 import math
 import threading
 import weakref
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Collection, Hashable, Mapping
 
 import torch
 from torch import Tensor, nn
@@ -28,9 +28,9 @@ from gradvitals.adapters.torch.tensors import tensors
 from gradvitals.adapters.torch.watch.models import prefixed
 from gradvitals.adapters.torch.watch.watcher import Watcher
 from gradvitals.core.graph.forms import Losses
-from gradvitals.core.graph.layers import entry_of
+from gradvitals.core.graph.layers import entry_of, modules_around, network_of
 from gradvitals.core.graph.losses import loss_calls
-from gradvitals.core.graph.ops import Graph, applies_weights
+from gradvitals.core.graph.ops import Graph, Op, applies_weights
 from gradvitals.tracking.life.evaluation import Evaluations
 from gradvitals.tracking.variables import place
 
@@ -66,6 +66,9 @@ class Evaluator:
         self._copies = Copies(self._safely, self._follow)
         self._names: list[str] = []
         """The modules that the script calls in training."""
+        self._inner: str | None = None
+        """The network inside the only one, which an evaluation may call without its wrapper."""
+        self._training: Call | None = None
         self._followed = weakref.WeakValueDictionary[int, nn.Module]()
         self._has_own = self._has_loaded = False
         """Whether the model itself has been evaluated since the last step, and any has loaded."""
@@ -74,8 +77,9 @@ class Evaluator:
         """`_is_baseline`, for the modules that have been called since the last step or load."""
         self._inspected: set[int] = set()
         """Those of them whose running statistics have been read, which waits for the device."""
-        self._known = Losses((), None)
-        self._classifies, self._thread = False, threading.get_ident()
+        self._known: dict[str, Losses] = {}
+        """What training does to the output of each module that is followed."""
+        self._is_cross_entropy, self._thread = False, threading.get_ident()
         self._accumulates, self._last_pass = False, -1
         self._batch: _Batch | None = None
         self._call: Call | None = None
@@ -85,16 +89,17 @@ class Evaluator:
         """Take a training step's graph: which modules the script calls, and what its loss is."""
         called = dict.fromkeys(entry_of(op) for op in graph.live if applies_weights(op))
         self._names = [name for name in called if name is not None]
-        self._known = Losses(
-            graph.live, graph.loss, lambda op: op.is_activation and entry_of(op) in self._names
-        )
+        network = network_of(graph)
+        self._inner = None if network in self._names else network
+        self._known = dict.fromkeys(self._names, _losses(graph, self._names))
+        self._known |= {name: _losses(graph, [name]) for name in filter(None, [self._inner])}
         calls = [(call["function"], call["reduction"]) for call in loss_calls(graph)]
-        self._classifies = len(self._known) == 1 and calls == [("cross_entropy", "mean")]
+        self._is_cross_entropy = calls == [("cross_entropy", "mean")]
         trained = {op.name: op.shape for op in graph.live if op.kind == "weight" and op.name}
         models, self._thread = self._watcher.recorder.models, threading.get_ident()
         self._entries.remove()
         self._follow(self._entries, models.named(named_modules))
-        self._copies.learn(models, trained)
+        self._copies.learn(models, trained, network)
         self.weights.learn(trained)
 
     def loaded(self, module: nn.Module) -> list[str]:
@@ -131,7 +136,7 @@ class Evaluator:
         self._copies.remove()
 
     def _follow(self, hooks: Hooks, modules: Mapping[str, nn.Module]) -> None:
-        for name in filter(modules.__contains__, self._names):
+        for name in filter(modules.__contains__, self._known):
             enter = functools.partial(self._enter, name, hooks is not self._entries)
             hooks.follow(modules[name], self._safely(enter), self._leave)
             self._followed[id(modules[name])] = modules[name]
@@ -140,7 +145,10 @@ class Evaluator:
         loop, is_first = self._watcher.loop, name == self._names[0]
         if self._call is not None or threading.get_ident() != self._thread or loop.updating:
             return
+        if (is_inner := name == self._inner) and self._training is not None:
+            return
         if torch.is_grad_enabled() and (call.module.training or loop.passes.in_eval_mode):
+            self._training = self._training or call
             self._end_batch()
             if of_copy:
                 # It is a model of its own, as that of the next fold.
@@ -153,7 +161,7 @@ class Evaluator:
         frame, inputs = next(lines.user_frames(), None), tensors((call.args, call.kwargs))
         site, batch = frame and (frame.f_code, frame.f_lineno), self._batch
         # With a gradient for its input, the call is an attack or a saliency map.
-        attacks = is_first and any(x.requires_grad for x in inputs)
+        attacks = (is_first or is_inner) and any(x.requires_grad for x in inputs)
         skipped = attacks or _is_transformed()
         if of_copy and self._copies.makes_targets(self._watcher.step):
             self.weights.keep_targets()
@@ -173,8 +181,9 @@ class Evaluator:
             return
         batch = self._batch = self._batch or self._begin_batch(site, of_copy, name, call.module)
         batch.calls, self._call = batch.calls + 1, call
-        if is_first:
+        if is_first or is_inner:
             batch.examples = next((len(x) for x in inputs if x.ndim and not x.is_nested), 0) or 1
+        if is_first:
             self._evaluations.evaluate_on(batch.split, inputs)
         # The model runs without the mode, and without listeners on its parts.
         self._others.remove()
@@ -197,11 +206,15 @@ class Evaluator:
                 own = self._watcher.recorder.models.named(named_modules).get(name, module)
                 unset -= set(unset_statistics(own))
                 self._evaluations.unset = sorted(prefixed(name, n) for n in unset)
-        record = Scoring(self._safely, self._known, self._classifies, self._accumulates)
+        known = self._known[name]
+        classifies = self._is_cross_entropy and len(known) == 1
+        record = Scoring(self._safely, known, classifies, self._accumulates)
         record.activate(True)
         return _Batch(record, site, place(), of_copy, active)
 
     def _leave(self, call: Call) -> None:
+        if call is self._training:
+            self._training = None
         if call is self._call and self._batch is not None:
             self._call = None
             self._batch.record.leave(call)
@@ -231,6 +244,13 @@ class Evaluator:
             weight, is_own = terms or batch.examples, not batch.of_copy
             self._evaluations.add(batch.split, mean, weight, line=line, depth=depth, is_own=is_own)
             self._evaluations.in_training_mode = batch.wrong_mode
+
+
+def _losses(graph: Graph, modules: Collection[str]) -> Losses:
+    def is_output(op: Op) -> bool:
+        return op.is_activation and any(name in modules for name in modules_around(op))
+
+    return Losses(graph.live, graph.loss, is_output)
 
 
 def _is_transformed() -> bool:

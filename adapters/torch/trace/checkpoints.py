@@ -3,7 +3,6 @@
 import functools
 import pickle
 import re
-import warnings
 import zipfile
 from pathlib import Path
 
@@ -15,6 +14,7 @@ from torch import Tensor
 from gradvitals.adapters.torch.tensors import dotted, tensors_with_path
 from gradvitals.comparison.checkpoints import Checkpoint, Entry
 from gradvitals.core.backend import Array
+from gradvitals.core.errors import warnings_ignored
 from gradvitals.core.tree import ROOT
 
 _BITS = {1: torch.uint8, 2: torch.int16}
@@ -50,7 +50,7 @@ def from_numpy(values: Array, like: Tensor) -> Tensor:
 def read_torch(path: Path) -> Checkpoint:
     """The tensors of a file from `torch.save`, by dotted path. Other values are left out."""
     try:
-        with warnings.catch_warnings(action="ignore"):
+        with warnings_ignored():
             tree = torch.load(path, "cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
     except Exception as error:  # A damaged pickle can raise nearly anything.
         found = re.search(r"GLOBAL (\S+)", str(error))

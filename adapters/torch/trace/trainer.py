@@ -3,7 +3,6 @@
 import contextlib
 import copy
 import dataclasses
-import warnings
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -23,6 +22,7 @@ from gradvitals.adapters.torch.trace.weights import (
 )
 from gradvitals.comparison.steps.trainer import Arrays
 from gradvitals.core.backend import Array
+from gradvitals.core.errors import warnings_ignored
 
 
 def _copy(x: torch.Tensor) -> torch.Tensor:
@@ -101,7 +101,7 @@ class TorchTrainer:
         if self._leaps and steps:
             self._scheduler.last_epoch, steps = self._scheduler.last_epoch + steps - 1, 1
         # A copied scheduler warns that it does not recognise its copied optimizer's `step`.
-        with warnings.catch_warnings(action="ignore", category=UserWarning):
+        with warnings_ignored():
             for _ in range(0 if self._scheduler is None else steps):
                 self._scheduler.step()
 

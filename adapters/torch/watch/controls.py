@@ -2,7 +2,6 @@
 
 import contextlib
 import math
-import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -15,6 +14,7 @@ from gradvitals.adapters.torch.record.operations import Record
 from gradvitals.adapters.torch.record.tape import Tape, stand_in
 from gradvitals.adapters.torch.watch import variations
 from gradvitals.adapters.torch.watch.variations import Variation
+from gradvitals.core.errors import warnings_ignored
 from gradvitals.core.graph.losses import has_latent
 from gradvitals.core.graph.ops import Graph, Op
 from gradvitals.core.scalars import Scalar
@@ -125,7 +125,7 @@ class Controls:
 
         self._failsafe.paused = True
         try:
-            with contextlib.ExitStack() as restore, warnings.catch_warnings(action="ignore"):
+            with contextlib.ExitStack() as restore, warnings_ignored():
                 restore.enter_context(tape.drawing(0))
                 with Sandbox(restore):
                     ((_, loss),) = tape.replay(input_for, [graph.loss], call)

@@ -1,13 +1,11 @@
 """`check`, which loads the adapter of the model's framework when it is called."""
 
-import functools
 import sys
 from collections.abc import Callable
 from typing import Any
 
 from gradvitals.core.backend import loaded_class
 from gradvitals.tracking.checks.experiment import Options
-from gradvitals.tracking.checks.failures import as_user
 from gradvitals.tracking.checks.runner import run_checks
 from gradvitals.tracking.checks.subject import Subject
 from gradvitals.tracking.diagnosis.verdict import Diagnosis
@@ -69,14 +67,14 @@ def check(
         raise ValueError(f"overfit is {overfit!r}: pass True, or a number of steps")
     options = Options(causal, batch_axis, pad_id, accumulation, pretrained)
     found = run_checks(
-        lambda: subject_of(model, batch, loss, optimizer, grad), options, overfit=overfit
+        lambda: _subject_of(model, batch, loss, optimizer, grad), options, overfit=overfit
     )
     if show:
         console().print(found)
     return found
 
 
-def subject_of(
+def _subject_of(
     model: Any, batch: Any, loss: Callable[[Any, Any], Any], optimizer: Any, grad: Any = None
 ) -> Subject:
     is_module = isinstance(model, loaded_class("torch.nn", "Module"))
@@ -96,7 +94,7 @@ def subject_of(
     if sys.modules.get("jax"):
         from gradvitals.adapters.jax.check.subject import JaxSubject
 
-        return JaxSubject(model, batch, functools.partial(as_user, loss), optimizer)
+        return JaxSubject(model, batch, loss, optimizer)
     raise TypeError(
         f"the model is a {type(model).__name__}: pass a torch, nnx or Equinox module, a "
         "tree of JAX parameters, or any arrays with your own grad=grad(params, batch)"

@@ -126,14 +126,13 @@ def _checking(
 
 
 def _findings(step: "FirstStep", options: dict[str, Any]) -> "Diagnosis":
-    from gradvitals._api.checking import subject_of
     from gradvitals.tracking.checks.experiment import Options
     from gradvitals.tracking.checks.runner import run_checks, unchecked
     from gradvitals.tracking.diagnosis import Finding
 
     stated = {name: value for name, value in options.items() if name != "overfit"}
     found = run_checks(
-        lambda: subject_of(*step[:4]),
+        step.subject,
         Options(accumulation=step.accumulation, from_training=True, **stated),
         overfit=options["overfit"],
     )

@@ -302,8 +302,10 @@ def _still_warming_up(
     ended = evidence.run.ending == "finished" and evidence.is_last
     low = len(rates) >= LONG and rates[-1] == rates.max() < share * full
     done = evidence.progress.thriving and not evidence.progress.unfinished
-    # With a rate of 1, the scheduler's factor is itself the rate.
-    if not (ended and low) or done or full == 1:
+    # A rate of 1, or one that Adam could not bear, only scales a formula that gives the rate.
+    is_adam = all("betas" in group.settings for group in evidence.groups)
+    is_factor = full == 1 or (is_adam and full >= LITTLE)
+    if not (ended and low) or done or is_factor:
         return None
     return Finding(
         "schedule_mismatch",
@@ -311,7 +313,8 @@ def _still_warming_up(
         evidence.run.steps()[0],
         "warning",
         f"The run ended in its warm-up, at a learning rate of {rates[-1]:.2g} and not {full:.2g}.",
-        "Step the scheduler after each optimizer step, or shorten the warm-up.",
+        "Step the scheduler after each optimizer step, or shorten the warm-up. If its function "
+        "gives the rate itself, as Noam's does, give the optimizer lr=1.",
         {"peak_rate": rates[-1], "full_rate": full},
         keys=keys,
     )
