@@ -44,6 +44,8 @@ class Value(NamedTuple):
     """Whether a mask, another array or a count has also scaled it, by an unknown amount."""
     adjustments: tuple[object, ...] = ()
     """What has been done to a number with constants, as in `1 - x` or `x / micro_batches`."""
+    is_counted: bool = False
+    """Whether a sum has been divided by an array, which may count only some of its values."""
 
     @property
     def form(self) -> Form:
@@ -104,7 +106,7 @@ class Losses(dict[Form, dict[tuple[object, ...], Value]]):
             return None
         pairs = zip(loss.parts, value.parts, strict=True)
         ratios = [a / b for (_, a), (_, b) in pairs if b and 0 < a / b < math.inf]
-        if not ratios or value.is_vague > loss.is_vague:
+        if not ratios or value.is_vague > loss.is_vague or (value.summed and loss.is_counted):
             return None
         # The weight of one term may follow a schedule.
         factor = min(ratios, key=lambda ratio: abs(math.log(ratio)))
@@ -167,7 +169,7 @@ def _linear(op: Op, given: Sequence[Op], values: Sequence[Value]) -> Value | Non
         return value.times(-1)
     constant = op.options.get("constant")
     if op.kind == "div" and value.summed and (value.is_vague or not constant):
-        return value.averaged()
+        return value.averaged()._replace(is_counted=not constant)
     if op.kind in ("add", "sub"):
         value = value.times(-1 if op.kind == "sub" and is_second else 1)
         if constant is None:
@@ -175,6 +177,8 @@ def _linear(op: Op, given: Sequence[Op], values: Sequence[Value]) -> Value | Non
     elif op.kind not in ("mul", "div", "select"):
         return None
     elif constant is None or (op.kind == "div" and not constant):
+        # A cross-entropy may be written as `-targets * logs`.
+        value = value.times((-1) ** sum(x.name == "neg" and x not in given for x in op.inputs))
         value, constant = value._replace(summed=0, is_vague=True), object()
     else:
         value = value.times(constant if op.kind == "mul" else 1 / constant)

@@ -16,6 +16,7 @@ from gradvitals.core.graph.forms import Losses
 
 TORCH = types.SimpleNamespace(
     xp=torch,
+    logs=lambda out: out.log_softmax(-1),
     error=lambda out, y: F.mse_loss(out, y, reduction="none"),
     by_ids=lambda out, ids: F.cross_entropy(out, ids, reduction="none"),
     one_hot=lambda out, ids: -(F.one_hot(ids, 5) * out.log_softmax(-1)).sum(-1),
@@ -23,6 +24,7 @@ TORCH = types.SimpleNamespace(
 )
 JAX = types.SimpleNamespace(
     xp=jnp,
+    logs=jax.nn.log_softmax,
     error=lambda out, y: 2 * optax.l2_loss(out, y),
     by_ids=optax.softmax_cross_entropy_with_integer_labels,
     one_hot=lambda out, ids: optax.softmax_cross_entropy(out, jax.nn.one_hot(ids, 5)),
@@ -74,6 +76,8 @@ KL = "(xp.exp(out) - 1 - out)"
         ("1 - xp.tanh(out).mean()", "1 - xp.tanh(out).mean()", True),
         ("by_ids(out, ids).mean()", "one_hot(out, ids).sum()", True),
         ("one_hot(out, ids).mean()", f"{MASKED} / mask.sum()", True),
+        ("(-y * logs(out)).sum(-1).mean()", "-(y * logs(out)).sum(-1).mean()", True),
+        ("(out * out).sum() / mask.sum()", "(out * out).sum()", False),
         ("binary(out, y).mean(-1).mean()", "binary(out, y).sum()", True),
         (f"error(out, y).sum() + {KL}.sum()", f"error(out, y).sum() + {KL}.sum()", True),
         (MSE, "((3 * out + 1 - y) ** 2).mean()", False),

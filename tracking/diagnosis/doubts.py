@@ -1,8 +1,12 @@
 """Why a run in which no rule has found a fault may still not be called healthy."""
 
+import numpy as np
+
+from gradvitals.tracking.diagnosis import trends
+from gradvitals.tracking.diagnosis.controls import Control
 from gradvitals.tracking.diagnosis.evidence import Evidence
 from gradvitals.tracking.diagnosis.held_out import setback
-from gradvitals.tracking.diagnosis.scales import LEARNT, LITTLE, LONG
+from gradvitals.tracking.diagnosis.scales import LEARNT, LITTLE, LONG, NEAR, RECENT, SHORT
 
 
 def doubt(evidence: Evidence) -> str:
@@ -20,8 +24,17 @@ def doubt(evidence: Evidence) -> str:
     if worse := setback(evidence):
         return f"{worse}. Unless it is meant to be harder, check its weights and its data"
     if progress.steps < LONG:
-        return ""
-    if control is not None and abs(control.rise(control.shuffled)) < LITTLE:
+        has_learnt = progress.fall > LITTLE or evidence.falls or progress.thriving
+        return (
+            ""
+            if has_learnt or not progress.steps
+            else "the run is too short to show a fall of its loss"
+        )
+    if (
+        control is not None
+        and abs(control.rise(control.shuffled)) < LITTLE
+        and not _went_on(evidence, control)
+    ):
         return (
             "the model has learnt little from its inputs: shuffling the targets of step "
             f"{control.step:,} changed its loss by only {abs(control.rise(control.shuffled)):.1%}"
@@ -29,3 +42,11 @@ def doubt(evidence: Evidence) -> str:
     if progress.stalled and not evidence.controls.uses_input:
         return f"the loss went only from {progress.first:.3g} to {progress.end:.3g}"
     return ""
+
+
+def _went_on(evidence: Evidence, control: Control) -> bool:
+    """Whether the model had begun to use its inputs, and its loss has since fallen by the rest."""
+    steps, loss = evidence.series(evidence.loss_key)
+    since = trends.change(loss[np.abs(steps - control.step) <= SHORT], loss[-RECENT:])
+    rise = control.rise(control.shuffled)
+    return rise > NEAR and since.clear and rise + since.fall > LITTLE

@@ -267,8 +267,11 @@ class Evidence:
     @cached_property
     def has_learnt(self) -> bool:
         """Whether a control and a falling loss show it, and the targets were not seen to move."""
-        if self.run.model.get("targets_move") or not self.controls.uses_input:
-            return False
+        return not self.run.model.get("targets_move") and self.controls.uses_input and self.falls
+
+    @cached_property
+    def falls(self) -> bool:
+        """Whether the loss is clearly lower in the last quarter than in the first."""
         first, *_, last = np.array_split(self.series(self.loss_key).values, 4)
         change = trends.change(first, last)
         return change.clear and change.fall > 0

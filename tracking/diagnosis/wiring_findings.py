@@ -42,7 +42,7 @@ def padding_counted(padded: int, counted: int) -> Finding:
         "warning",
         f"{padded} of the {counted} positions that add to the loss are padding. They are easy to "
         "predict, so the loss looks better than the model is.",
-        "Set their labels to the ignored index (-100), or weight the loss by the mask.",
+        "Weight the loss by the padding mask. In PyTorch, set those labels to -100.",
         {"padded": padded, "counted": counted, "share": padded / counted},
     )
 

@@ -114,7 +114,9 @@ def _predictions(graph: Graph, marks: Sequence[Mark], stated: list[Op]) -> Op | 
     earlier = set(graph.ops[: graph.ops.index(losses[0])] if losses else graph.ops)
     outputs = [(m.scope, _floats(m.ops)) for m in marks if not m.entering and _floats(m.ops)]
     own = [ops for scope, ops in outputs if scope.name == ""]
-    returned = next((ops for ops in own if ops[0].trained), own[-1] if own else [])
+    # An agent also calls the model to act.
+    fed = [ops for ops in own if any(op in graph.live for op in ops)] or own
+    returned = next((ops for ops in fed if ops[0].trained), fed[-1] if fed else [])
     latest = [ops[0] for scope, ops in outputs if scope.name and ops[0] in earlier][-1:]
     scored = [loss.inputs[0]] if loss else []
     # A model may return its hidden states too, or only those, or the loss of each token.

@@ -117,9 +117,10 @@ class Builder:
         sets = result is None and name in ("setitem", "data", "requires_grad")
         made, given = flat_tensors(args[:1] if sets else (result,)), flat_tensors(args, kwargs)
         is_module = isinstance(function, nn.Module) or name == "forward"
-        if (name == "grad" and function.__name__ != name) or not (
-            is_module or self.concerns(given)
-        ):
+        is_read = name == "grad" and function.__name__ != name
+        # What the program makes of its own lists and arrays is data, whenever it does so.
+        loads = self.scope is None and not given and name in ("tensor", "as_tensor", "asarray")
+        if is_read or loads or not (is_module or self.concerns(given)):
             return
         if not made:
             self._add_without_results(function, args, kwargs, result, given)

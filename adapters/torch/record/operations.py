@@ -15,7 +15,7 @@ from gradvitals.adapters.torch.record.calls import Call
 from gradvitals.adapters.torch.record.following import Follower
 from gradvitals.adapters.torch.record.tape import Tape, flat_tensors
 from gradvitals.adapters.torch.tensors import named_arguments, tensors_with_path
-from gradvitals.core.graph.ops import Scope
+from gradvitals.core.graph.ops import DATA, RANDOM, Scope
 
 _PLAIN = frozenset({bool, int, float, str, torch.Size, torch.dtype, torch.device})
 
@@ -104,7 +104,9 @@ class Record(Builder, Follower):
             named = named_arguments(call.module, call.args, call.kwargs) if self.tape else {}
             names = {id(x): name for name, x in named.items() if scope.name is not None}
             for x in given:
-                self.op_of(x, names.get(id(x), ""))
+                op = self.op_of(x, names.get(id(x), ""))
+                # A synthetic task may draw its batch while an earlier call's record is still on.
+                op.origins |= DATA if op.origins == RANDOM and scope.name is not None else 0
         if self.tape is not None:
             # A model that takes the whole batch is not expected to read all of it.
             direct = [x for x in (*call.args, *call.kwargs.values()) if isinstance(x, Tensor)]

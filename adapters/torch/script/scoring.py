@@ -61,7 +61,8 @@ class Scoring(Record):
 
     def _follow(self, op: Op, values: dict[Op, Tensor]) -> None:
         forms, x = self._forms, values[op]
-        is_number = forms.add(op, op.kind == "other" and not op.name and bool(op.origins))
+        is_output = op.kind == "other" and not op.name and bool(op.origins)
+        is_number = forms.add(op, is_output and op.dtype == "float")
         if op not in forms:
             self.closed |= len(self.ops) > _MOST_OPS
             return

@@ -78,7 +78,7 @@ class Controls:
         self._found = {"loss": loss, "latent": has_latent(graph)}
         shuffling = variations.Shuffling(graph)
         shuffled = self._replay(shuffling)
-        self._found["shuffled"] = shuffled if shuffling.has_targets else math.nan
+        self._found["shuffled"] = shuffled if shuffling.is_control else math.nan
         if any(op.kind == "batch_norm" for op in graph.live):
             self._found["running"] = self._replay(variations.with_running_statistics)
         if tape.dtypes & variations.NARROW and not self._is_traced:

@@ -36,8 +36,12 @@ class Shuffling:
 
     def __init__(self, graph: Graph) -> None:
         self._body, self._live = body(graph), graph.live
-        self.has_targets = False
-        """Whether the loss reads anything that tells the examples apart."""
+        self._has_targets = self._has_moved = False
+
+    @property
+    def is_control(self) -> bool:
+        """Whether it found predictions, and the loss reads what tells the examples apart."""
+        return self._has_targets and self._has_moved
 
     def __call__(self, step: Step, args: Any, kwargs: Any) -> Any:
         if step.results and step.results[0] not in self._body and step.results[0] in self._live:
@@ -51,9 +55,10 @@ class Shuffling:
         if axis is None or x.layout is not torch.strided:
             return x
         if op.origins and not op.origins & WEIGHTS and x.numel() >= _LEAST_TARGETS:
-            self.has_targets |= bool((x != x.narrow(axis, 0, 1)).any())
+            self._has_targets |= bool((x != x.narrow(axis, 0, 1)).any())
         if not (op in self._body and op.is_activation):
             return x
+        self._has_moved = True
         cycle = torch.randperm(x.shape[axis], generator=torch.Generator().manual_seed(0))
         return x.index_select(axis, cycle.roll(1)[cycle.argsort()].to(x.device))
 

@@ -91,7 +91,7 @@ class Wiring:
             self._moving.add("the model computes its own targets or data", step)
         if model.training and self._evaluations < _INSPECTED:
             last, self._last_without_gradients = self._last_without_gradients, step
-            if step - last >= _EVALUATION_GAP and (layers := self._affected_by_mode()):
+            if step - last >= _EVALUATION_GAP and (layers := self._affected_by_mode(True)):
                 self._evaluations += 1
                 self._note("wiring", {"evaluated_in_train_mode": layers})
 
@@ -101,7 +101,7 @@ class Wiring:
             whole = not any(
                 module.training for module in self._models.named(named_modules).values()
             )
-            if whole and (layers := self._affected_by_mode()):
+            if whole and (layers := self._affected_by_mode(False)):
                 self._in_eval_mode += 1
                 self._note("wiring", {"trained_in_eval_mode": layers})
         self.order.end_sample()
@@ -120,6 +120,9 @@ class Wiring:
         if facts is not None:
             self._note("wiring", {"batches": facts})
 
-    def _affected_by_mode(self) -> list[str]:
-        modules = self._models.named(named_modules)
-        return [name or MODEL for name, module in modules.items() if affected_by_mode(module)]
+    def _affected_by_mode(self, training: bool) -> list[str]:
+        """The layers in this mode. A wrapper that adds the loss may stay in the other."""
+        modules = self._models.named(named_modules).items()
+        return [
+            name or MODEL for name, m in modules if m.training == training and affected_by_mode(m)
+        ]
