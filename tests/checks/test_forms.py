@@ -35,6 +35,7 @@ JAX = types.SimpleNamespace(
 def in_torch(source, arrays):
     given, record = {name: torch.tensor(x) for name, x in arrays.items()}, Record({})
     output = record.add_input(given["out"], "data")
+    record.add_input(given["y"], "data")
     record.activate(True)
     loss = eval(source, vars(TORCH) | given)
     record.close()

@@ -115,7 +115,7 @@ def worst_checkpoint(mistake):
 def head_not_saved(mistake):
     model, again = mlp(64, 32, 10), mlp(64, 32, 10)
     model[0].requires_grad_(mistake)
-    fit(model, optimizer=torch.optim.Adam([p for p in model.parameters() if p.requires_grad]))
+    fit(model, 30, torch.optim.Adam([p for p in model.parameters() if p.requires_grad], 1e-2))
     saved = {key: x for key, x in model.state_dict().items() if key[0] == "20"[mistake]}
     again.load_state_dict(saved, strict=False)
 

@@ -24,17 +24,9 @@ def doubt(evidence: Evidence) -> str:
     if worse := setback(evidence):
         return f"{worse}. Unless it is meant to be harder, check its weights and its data"
     if progress.steps < LONG:
-        has_learnt = progress.fall > LITTLE or evidence.falls or progress.thriving
-        return (
-            ""
-            if has_learnt or not progress.steps
-            else "the run is too short to show a fall of its loss"
-        )
-    if (
-        control is not None
-        and abs(control.rise(control.shuffled)) < LITTLE
-        and not _went_on(evidence, control)
-    ):
+        is_flat = progress.fall <= NEAR and not (evidence.falls or progress.thriving)
+        return "the run is too short to show a fall of its loss" * is_flat
+    if control is not None and _uses_little(evidence, control):
         return (
             "the model has learnt little from its inputs: shuffling the targets of step "
             f"{control.step:,} changed its loss by only {abs(control.rise(control.shuffled)):.1%}"
@@ -44,9 +36,8 @@ def doubt(evidence: Evidence) -> str:
     return ""
 
 
-def _went_on(evidence: Evidence, control: Control) -> bool:
-    """Whether the model had begun to use its inputs, and its loss has since fallen by the rest."""
-    steps, loss = evidence.series(evidence.loss_key)
+def _uses_little(evidence: Evidence, control: Control) -> bool:
+    """Once a model has begun to use its inputs, a later fall of its loss comes from them too."""
+    (steps, loss), rise = evidence.series(evidence.loss_key), control.rise(control.shuffled)
     since = trends.change(loss[np.abs(steps - control.step) <= SHORT], loss[-RECENT:])
-    rise = control.rise(control.shuffled)
-    return rise > NEAR and since.clear and rise + since.fall > LITTLE
+    return abs(rise) + max(since.fall, 0) * (rise > NEAR and since.clear) < LITTLE

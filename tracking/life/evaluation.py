@@ -155,7 +155,7 @@ class Evaluations:
         scored = [key for scores in (losses, accuracies) for x in scores.values() for key, _ in x]
         for each in dict.fromkeys([split, *list(dict.fromkeys([*inputs, *scored]))[:_MOST_SPLITS]]):
             self._times[each] += 1
-            if self._times[each].bit_count() > 1:
+            if self._times[each].bit_count() > 1 and not is_last:
                 continue
             if layers and rare and each == split:
                 life.note(self._monitor, step, evaluated_in_train_mode=layers)

@@ -76,13 +76,15 @@ def _way_of_last(evidence: Evidence) -> float | None:
     if not ways[-1]:
         return 0.0
     # The average of a resumed run is mostly of weights that were trained before.
-    if not evidence.progress.fall > MUCH or evidence.whole.run.events("resumed"):
+    if not evidence.progress.fall > LITTLE or evidence.whole.run.events("resumed"):
         return None
     for test in evidence.after_training("eval_inputs")[-1:]:
         if "val_loss" in test:
-            is_validated = (evidence.series("val_loss").steps < evidence.last_step).any()
-            untrained = evidence.progress.kept(float(test["val_loss"])) < MUCH
-            return ways[-1] if (setback(evidence) if is_validated else untrained) else None
+            (steps, held), kept = evidence.series("val_loss"), evidence.progress.kept
+            # A model that overfits does no better in validation than an untrained one.
+            could_do_well = not (steps < evidence.last_step).any() or kept(held[-1]) > LEARNT
+            untrained = could_do_well and kept(float(test["val_loss"])) < MUCH
+            return ways[-1] if untrained or setback(evidence) else None
     return ways[-1]
 
 
