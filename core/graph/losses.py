@@ -143,7 +143,7 @@ def idle_term(graph: Graph) -> Op | None:
 
     def summands(op: Op) -> list[Op]:
         scales = op.kind in ("mul", "div") and sum(bool(x.origins & WEIGHTS) for x in op.inputs) < 2
-        is_linear = scales or op.kind in ("add", "view", "sum") or op.name in ("neg", "sum", "mean")
+        is_linear = scales or op.kind in ("add", "view", "sum") or op.name == "neg"
         is_off = op.kind == "mul" and op.options.get("constant") == 0
         return [x for x in op.inputs if x.size == 1] if is_linear and not is_off else []
 

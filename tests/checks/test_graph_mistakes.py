@@ -96,7 +96,12 @@ def clipped_surrogate(f, x, w, advantages):
 
 
 PROGRAMS = {
-    "loss_broadcast": {"PPO": lambda f, x, w: clipped_surrogate(f, x, w, x[:, 0, :1])},
+    "loss_broadcast": {
+        "PPO": lambda f, x, w: clipped_surrogate(f, x, w, x[:, 0, :1]),
+        "targets that were paired before": lambda f, x, w: (
+            (x[:, 0] @ w[0] - (x[:, 1, :1] + x[:, 2, 0])) ** 2
+        ).mean(),
+    },
     "wrong_axis": {
         "axes swapped by a reshape": lambda f, x, w: (w[:T, :T] @ x).reshape(B, D, T) @ w[:T, :T],
         "heads without a transpose": lambda f, x, w: attend(f, (x @ w).reshape(B, 2, T, -1)),
@@ -118,6 +123,9 @@ PROGRAMS = {
         "hard predictions": lambda f, x, w: (x @ w).mean() + ((x @ w > 0) * x).mean(),
     },
     None: {
+        "a set at risk": lambda f, x, w: (
+            ((x[:, 0] @ w[0]) * (x[:, 1, :1] > x[:, 1, 0])).sum(1) ** 2
+        ).sum(),
         "heads": lambda f, x, w: attend(f, heads(x @ w)),
         "fused attention": lambda f, x, w: f.fused(heads(x @ w)),
         "attention along the rows of an image": lambda f, x, w: f.fused(x.reshape(B, 3, 4, D) @ w),

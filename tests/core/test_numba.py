@@ -84,6 +84,16 @@ atexit.register(lambda: print(gv.global_norm(x).item(), gv.global_norm(x.numpy()
     assert "VitalsWarning" not in done.stderr
 
 
+def test_a_script_that_has_replaced_print():
+    done = run("""
+import builtins
+builtins.print = quiet = lambda *_: None
+gv.summarize(np.ones(4), compile=True)
+assert builtins.print is quiet and "gradvitals.core.numba_kernels" in sys.modules
+""")
+    assert "VitalsWarning" not in done.stderr
+
+
 @pytest.mark.parametrize(("missing", "warnings"), [("numba", 0), ("llvmlite", 1)])
 def test_without_a_working_numba(missing, warnings):
     done = run(f"""

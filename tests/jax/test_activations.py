@@ -10,6 +10,8 @@ from flax import nnx
 import gradvitals as gv
 from gradvitals.adapters import optax as gvo
 from gradvitals.adapters.jax import capture
+from gradvitals.adapters.jax.capture import reducer
+from gradvitals.core.custom import CustomFigures
 from gradvitals.core.tree import flatten
 from tests.jax.helpers import assert_describes
 from tests.jax.models import DEPTH, LIBRARIES, NnxNet, NnxStack, X, build
@@ -223,3 +225,15 @@ def test_the_monitor_takes_a_capture_in_three_ways(tmp_path):
     assert list(run.steps("activation")) == [0, 1, 2]
     np.testing.assert_array_equal(run.series("loss"), [range(4)] * 2)
     np.testing.assert_array_equal(run.series("activation_grad/head/mean")[1], [1, 1, 1])
+
+
+def test_alike_arrays_are_reduced_by_one_compiled_loop(monkeypatch):
+    monkeypatch.setattr(reducer, "_MOST_HELD", 12 * 6 * 8 * 4)
+    own = reducer.Reducer(True, None, None, CustomFigures(None))
+    arrays = [*np.random.default_rng(0).normal(size=(24, 6, 8)).astype("f4"), np.ones((2, 3), "f4")]
+    arrays[3][0, 0] = np.nan
+    given = [reducer.Unreduced(x, (-1, None)) for x in arrays]
+    compiled = jax.jit(own.reduce_alike).lower(given).compile()
+    assert compiled.as_text().count(" sort(") == 3
+    for row, each in zip(compiled(given), given, strict=True):
+        np.testing.assert_allclose(row[:, :22], each.rows()[:, :22], rtol=1e-4, atol=1e-6)

@@ -761,6 +761,38 @@ def test_the_models_of_a_sweep_are_each_evaluated_with_their_own_weights(run):
     assert len(runs) == 2 and not any("weights_not_loaded" in problems(x) for x in runs.values())
 
 
+def test_a_plain_function_on_padded_text_has_its_own_lines_and_is_not_cut_short(run):
+    source = """
+    ids = np.random.default_rng(0).integers(1, 9, (8, 12))
+    ids *= np.arange(12) < np.arange(4, 12)[:, None]
+    params, tx = dict(embed=np.tile(x, (2, 1)), w=x[:4]), optax.sgd(0.1)
+    def pooled(params, ids):
+        h = jnp.where(ids[..., None] >= 0, params["embed"][ids], 0).mean(1)
+        return -jax.nn.log_softmax(h @ params["w"])[:, 0].mean()
+    def each(params, ids):
+        logits = params["embed"][ids[:, :-1]] @ params["embed"].T
+        return optax.softmax_cross_entropy_with_integer_labels(logits, ids[:, 1:]).mean()
+    jax.jit(lambda p, ids: tx.update(jax.grad({})(p, ids), tx.init(p), p))(params, ids)
+    """
+    for loss, kind in (("pooled", "padding_leak"), ("each", "padding_counted")):
+        (recorded,) = run(source.format(loss), check=True)[1].values()
+        found = next(f for f in gv.diagnose(recorded) if f.kind == kind)
+        assert found.checked and "gradvitals" not in "".join(found.where).rpartition("train.py")[2]
+    assert "softmax_cross_entropy" in found.where[0]
+
+
+def test_the_input_of_a_plain_function_is_recorded(run):
+    source = """
+    step = jax.jit(lambda p, x: jax.tree.map(lambda w, g: w - 1e-6 * g, p, jax.grad(loss_fn)(p, x)))
+    step(step(params, 255 * x), 255 * x)
+    """
+    found, runs, _ = run(source)
+    (recorded,) = runs.values()
+    (row,) = recorded.table("input", 0).values()
+    assert row["std"] == pytest.approx(255 * found["x"].std(), 1e-5)
+    assert "unscaled_input" in problems(recorded)
+
+
 @pytest.mark.parametrize("blank", [0, 4])
 def test_a_blank_that_is_also_a_label(run, blank):
     source = f"""

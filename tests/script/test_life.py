@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import time
+import warnings
 
 import numpy as np
 import pytest
@@ -18,6 +19,7 @@ from torch.utils.data import DataLoader, Dataset, Subset, TensorDataset, Weighte
 
 import gradvitals as gv
 from gradvitals.adapters.torch.script.watching import ScriptWatcher
+from gradvitals.tracking.diagnosis.evidence import Evidence
 from gradvitals.tracking.ending import Ending
 from gradvitals.tracking.script_runs import ScriptRuns
 from tests.tracking.diagnosis.helpers import X, Y, mlp
@@ -560,6 +562,56 @@ def rotated_by_head(mistake):
     fit(Rows(encode))
 
 
+class Task(nn.Module):
+    """It adds the loss to a network, and holds that network's average. Tests call those two."""
+
+    def __init__(self):
+        super().__init__()
+        self.network = Tokened(mlp(64, 32).append(nn.Dropout(0.1)), nn.Linear(32, 10))
+        self.average = copy.deepcopy(self.network).requires_grad_(False).eval()
+
+    def forward(self, x, y):
+        return {"loss": (-F.one_hot(y, 10).float() * self.network(x).log_softmax(1)).sum(1).mean()}
+
+
+class Tokened(nn.Sequential):
+    def __init__(self, *layers):
+        super().__init__(*layers)
+        self.token = nn.Parameter(torch.zeros(64))
+
+    def forward(self, x):
+        return super().forward(x + self.token)
+
+
+@torch.no_grad()
+def validated(network):
+    loss = F.cross_entropy(network.eval()(HELD_X), HELD_Y).item()
+    network.train()
+    return loss
+
+
+def average_inside_the_model(mistake):
+    task, losses = Task(), []
+    optimizer = torch.optim.Adam(task.network.parameters(), 1e-2)
+    for _ in range(3):
+        for _ in range(40):
+            fit(task, 1, optimizer, lambda task, x, y: task(x, y)["loss"])
+            for x, p in zip(task.average.parameters(), task.network.parameters(), strict=True):
+                x.lerp_(p.detach(), 5e-4 if mistake else 0.1)
+        losses.append(validated(task.network))
+        validated(task.average)
+    return losses
+
+
+def noam_schedule(mistake):
+    model = mlp(64, 32, 10)
+    optimizer = torch.optim.Adam(model.parameters(), 1e-3 if mistake else 0.5)
+    schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda n: (n + 1) / 8 * 400**-1.5)
+    for _ in range(200):
+        fit(model, 1, optimizer)
+        schedule.step()
+
+
 def tokens_of_the_test_renumbered(mistake):
     model, ids = nn.Sequential(nn.EmbeddingBag(1088, 16), nn.Linear(16, 10)), (16 * X).long()
     ids += 17 * torch.arange(64)
@@ -623,6 +675,8 @@ def tokens_of_the_test_renumbered(mistake):
         (one_row_of_the_positions, "wrong_axis", "equal at all 8 positions"),
         (rotated_by_head, "wrong_axis", "equal at all 8 positions"),
         (tokens_of_the_test_renumbered, "eval_inputs_differ", "Encode the test set"),
+        (average_inside_the_model, "weights_not_loaded", "% of the way"),
+        (noam_schedule, "schedule_mismatch", "give the optimizer lr=1"),
         (target_never_copied, "not_updated", "target network"),
     ],
     ids=lambda x: getattr(x, "__name__", ""),
@@ -721,6 +775,64 @@ def test_val_loss_is_the_scripts_own(run, wrap, loss, evaluate):
     steps, values = recorded.series("val_loss")
     assert not gv.diagnose(recorded).problems
     assert steps.tolist() == [24, 49] and values.tolist() == pytest.approx(losses, rel=1e-5)
+
+
+def test_a_network_that_is_evaluated_without_its_wrapper(run):
+    recorded, losses = run(average_inside_the_model, False)
+    assert recorded.series("val_loss").values.tolist() == pytest.approx(losses, rel=1e-5)
+    layers = Evidence(recorded).layers
+    assert (layers.classes, layers.head_bias) == (10, "network.1.bias")
+
+
+def test_val_loss_of_a_model_that_masks_its_own_log_likelihoods(run):
+    class Scorer(nn.Sequential):
+        def forward(self, x, y):
+            picked = super().forward(x).log_softmax(1).gather(1, y[:, None])[:, 0]
+            return picked.masked_fill(y > 2, 0), y <= 2
+
+    def loss(model, x, y):
+        logs, counts = model(x, y)
+        return -logs.sum() / counts.sum().clamp(min=1)
+
+    def script():
+        model = fit(Scorer(*mlp(64, 32, 10)), 12, loss=loss)
+        with torch.no_grad():
+            return loss(model.eval(), HELD_X, HELD_Y).item()
+
+    recorded, own = run(script)
+    assert recorded.series("val_loss").values.tolist() == pytest.approx([own], rel=1e-5)
+
+
+@pytest.mark.parametrize("load", [torch.tensor, lambda x: torch.randn(x.shape)])
+def test_a_batch_that_is_made_after_a_call_that_trains_nothing(run, load):
+    def loss(model, x, y):
+        model(x[:1]).argmax()
+        x = load(x.numpy())
+        return F.cross_entropy(model(x), x[:, 20:30].argmax(1))
+
+    recorded, _ = run(lambda: fit(mlp(64, 32, 10), 60, loss=loss))
+    found, last = gv.diagnose(recorded), Evidence(recorded).controls.last
+    assert found.healthy and last.shuffled > 1.2 * last.loss, found
+    assert "examples_mixed" in found.passed or load is not torch.tensor
+
+
+def test_the_controls_do_not_make_python_repeat_a_warning(run):
+    def loss(model, x, y):
+        warnings.warn("once", stacklevel=1)
+        return F.cross_entropy(model(x), y)
+
+    run(lambda: fit(mlp(64, 32, 10), 3))
+    with warnings.catch_warnings(record=True, action="default") as shown:
+        run(lambda: fit(mlp(64, 32, 10), loss=loss))
+    assert [str(x.message) for x in shown] == ["once"]
+
+
+def test_a_short_run_whose_loss_stays_flat_is_not_healthy(run):
+    def script():
+        model = mlp(64, 32, 10)
+        fit(model, 40, torch.optim.Adam(model.parameters(), 1e-4))
+
+    assert "too short to show a fall" in gv.diagnose(run(script)[0]).caveat
 
 
 @pytest.mark.parametrize("purpose", ["test", "baseline", "next fold", "targets"])
@@ -975,6 +1087,16 @@ def a_view_whose_base_is_changed():
     fit(mlp(64, 32, 10), loss=loss)
 
 
+def a_wrapper_that_stays_in_training_mode():
+    task = Task()
+    optimizer = torch.optim.Adam(task.network.parameters(), 1e-2)
+    for _ in range(2):
+        task.network.train()
+        fit(task, 20, optimizer, lambda task, x, y: task(x, y)["loss"]).network.eval()
+        with torch.no_grad():
+            task(HELD_X, HELD_Y)
+
+
 def federated_rounds():
     model = mlp(64, 32, 10)
     for _ in range(6):
@@ -989,6 +1111,7 @@ def federated_rounds():
         a_new_head,
         adversarial_training,
         federated_rounds,
+        a_wrapper_that_stays_in_training_mode,
         a_view_whose_base_is_changed,
         rows_that_are_picked_by_a_condition,
         features_that_are_balanced_by_design,

@@ -180,7 +180,7 @@ def _batch_of(graph: Graph, tape: Tape) -> dict[Op, str]:
     used, inputs = upstream([graph.loss]), tape.inputs
     # A model may also be called on inputs that it does not train on, as when an agent acts.
     calls = collections.Counter(op.name for op in inputs)
-    feeding = {scope for op in used if op.scope for scope in op.scope.stack()}
+    feeding = {scope for op in used if op.inputs and op.scope for scope in op.scope.stack()}
     idle = {
         op
         for mark in tape.marks

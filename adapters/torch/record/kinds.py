@@ -134,7 +134,7 @@ def _is_byte(value: Any) -> bool:
 def _along_axes(name: str, kind: Kind, args: Any, kwargs: Any, given: list[Tensor]) -> Meaning:
     ndim, dim = given[0].ndim, argument(args, kwargs, 1 + (name == "topk"), "dim", "axis")
     if given[1:] or not ndim:
-        return Meaning("map", given)
+        return Meaning("view" if name in ("sum", "mean") else "map", given)
     if dim is None and name in ("topk", "sort", "argsort"):
         dim = -1
     elif dim is None and name.endswith("softmax"):

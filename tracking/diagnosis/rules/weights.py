@@ -76,7 +76,8 @@ def _way_of_last(evidence: Evidence) -> float | None:
     if not ways[-1]:
         return 0.0
     # The average of a resumed run is mostly of weights that were trained before.
-    if not evidence.progress.fall > LITTLE or evidence.whole.run.events("resumed"):
+    has_learnt = evidence.progress.fall > LITTLE or evidence.has_learnt
+    if not has_learnt or evidence.whole.run.events("resumed"):
         return None
     for test in evidence.after_training("eval_inputs")[-1:]:
         if "val_loss" in test:
