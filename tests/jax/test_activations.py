@@ -10,8 +10,12 @@ from flax import nnx
 import gradvitals as gv
 from gradvitals.adapters import optax as gvo
 from gradvitals.adapters.jax import capture
+from gradvitals.adapters.jax.backend import BACKEND
 from gradvitals.adapters.jax.capture import reducer
+from gradvitals.adapters.jax.sampling.format import SampleFormat
+from gradvitals.adapters.jax.sampling.sampler import Sampler, pack_kinds
 from gradvitals.core.custom import CustomFigures
+from gradvitals.core.moments import NANS, STD
 from gradvitals.core.tree import flatten
 from tests.jax.helpers import assert_describes
 from tests.jax.models import DEPTH, LIBRARIES, NnxNet, NnxStack, X, build
@@ -237,3 +241,26 @@ def test_alike_arrays_are_reduced_by_one_compiled_loop(monkeypatch):
     assert compiled.as_text().count(" sort(") == 3
     for row, each in zip(compiled(given), given, strict=True):
         np.testing.assert_allclose(row[:, :22], each.rows()[:, :22], rtol=1e-4, atol=1e-6)
+
+
+def test_alike_weights_are_sampled_by_one_compiled_loop():
+    random = np.random.default_rng(0)
+    shapes = dict(zip("abcdefg", [(600, 500)] * 2 + [(3,)] * 4 + [(2, 5)], strict=True))
+    old, grads = ({n: random.normal(size=x).astype("f4") for n, x in shapes.items()} for _ in "12")
+    grads["b"][0, :2] = np.nan, 0
+    updates = {name: g / 8 for name, g in grads.items()}
+    format = SampleFormat(tuple(shapes), True, {})
+
+    def sample(*kinds):
+        sampler = Sampler(format, {}, CustomFigures(None), loops=True)
+        return sampler.sample(pack_kinds(*kinds), BACKEND)
+
+    traced = jax.jit(sample).trace(old, grads, updates)
+    assert str(traced.jaxpr).count("branches=") >= 2
+    found = jax.device_get(traced.lower().compile()(old, grads, updates))
+    expected = {"param": old, "grad": grads, "update": updates}
+    for part in format.measurements(jax.tree.map(np.float64, found)):
+        for name, row in zip(part.names, part.stats, strict=True):
+            x = expected[part.kind][name].astype("f8")
+            assert row[STD] == pytest.approx(np.nanstd(x), 1e-4)
+            assert row[NANS].sum() == np.isnan(x).sum()

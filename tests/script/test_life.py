@@ -812,7 +812,7 @@ def test_a_batch_that_is_made_after_a_call_that_trains_nothing(run, load):
 
     recorded, _ = run(lambda: fit(mlp(64, 32, 10), 60, loss=loss))
     found, last = gv.diagnose(recorded), Evidence(recorded).controls.last
-    assert found.healthy and last.shuffled > 1.2 * last.loss, found
+    assert found.healthy and last.shuffled > last.loss + 0.1, found
     assert "examples_mixed" in found.passed or load is not torch.tensor
 
 

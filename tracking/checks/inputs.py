@@ -43,7 +43,7 @@ def input_ignored(experiment: Experiment, layout: Layout) -> Iterator[Finding]:
             "Follow it through the model: look for a variable that is overwritten, a result that "
             "is dropped, or a mask that hides everything."
             if meant
-            else "If the loss is meant to use it, it does not.",
+            else "That is fine unless the loss is meant to use it.",
             {"loss": experiment.given.loss},
         )
     if untried := list(experiment.subject.inputs)[MOST_INPUTS:]:

@@ -102,7 +102,8 @@ _KINDS = (
     Kind(units.saturated_units, ("vanishing_gradient", "exploding_gradient", *_CUT_OFF), steps=1),
     Kind(units.dead_units, ("vanishing_gradient", *_CUT_OFF), steps=FEW),
     Kind(
-        attention.attention_logit_growth, ("attention_collapse", "exploding_gradient", *_UNSTABLE)
+        attention.attention_logit_growth,
+        ("attention_collapse", "vanishing_gradient", "exploding_gradient", *_UNSTABLE),
     ),
     Kind(attention.attention_collapse, ("vanishing_gradient", "exploding_gradient", *_UNSTABLE)),
     Kind(flow.vanishing_gradient, ("epsilon_dominates", *_CUT_OFF)),

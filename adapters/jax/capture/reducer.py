@@ -12,6 +12,7 @@ from jax import lax
 
 from gradvitals.adapters.jax.backend import BACKEND
 from gradvitals.adapters.jax.capture.sites import Site
+from gradvitals.adapters.jax.loops import in_turn
 from gradvitals.adapters.jax.mapped import MappedBackend
 from gradvitals.adapters.jax.sharding import partitioned_freely
 from gradvitals.core.backend import HOST, Array, backend_of
@@ -64,21 +65,14 @@ class Reducer:
         return self._when_sampled(row, kind)
 
     def reduce_alike(self, arrays: Sequence[Unreduced]) -> list[Array]:
-        """Each one's row, from one loop over those of one type. XLA would otherwise compile a
-        thousand operations for each array, which takes minutes for a deep model."""
+        """Each one's row, from one loop over those of one type."""
         rows: dict[int, Array] = {}
         for (like, units), group in group_by((jax.typeof(a.x), a.units) for a in arrays).items():
             most = max(_MOST_HELD // max(like.size * like.dtype.itemsize, 1), 1)
+            row = functools.partial(self.reduce, units=units, kind="activation")
             for some in (group[i : i + most] for i in range(0, len(group), most)):
-                rows |= zip(some, self._in_turn([arrays[i].x for i in some], units), strict=True)
+                rows |= zip(some, in_turn(row, [arrays[i].x for i in some]), strict=True)
         return [rows[i][None] for i in range(len(arrays))]
-
-    def _in_turn(self, arrays: Sequence[Array], units: Units | None) -> Array:
-        if len(arrays) == 1:
-            return self.reduce(arrays[0], units, "activation")[None]
-        picks = [lambda x=x: x for x in arrays]
-        places = jnp.arange(len(arrays))
-        return lax.map(lambda i: self.reduce(lax.switch(i, picks), units, "activation"), places)
 
     def at_site(self, site: Site, operands: Sequence[Array], results: Sequence[Array]) -> Array:
         """The figures of an attention, a router or the output logits."""

@@ -189,7 +189,10 @@ class Logbook:
             arrays = {kind: x for kind, x in kinds.items() if x}
             return Measured(Sample(None, further, None, {}, None), zeros[0], arrays)
         packed = {kind: PackedArrays.of(arrays) for kind, arrays in kinds.items() if arrays}
-        sample = Sampler(self.format, self.stacks, CustomFigures(None)).sample(packed, backend)
+        # On one CPU the reductions are loops already.
+        loops = jax.default_backend() != "cpu" or jax.device_count() > 1
+        sampler = Sampler(self.format, self.stacks, CustomFigures(None), loops=loops)
+        sample = sampler.sample(packed, backend)
         return Measured(sample._replace(stacks={}, further=further), sample.further[0], {})
 
     def _backend(self, site: Site, replicas: Array | None) -> Backend:

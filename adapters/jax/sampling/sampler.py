@@ -11,6 +11,7 @@ import numpy as np
 
 from gradvitals.adapters.jax.backend import BACKEND
 from gradvitals.adapters.jax.difference import values_of
+from gradvitals.adapters.jax.loops import LoopingBackend
 from gradvitals.adapters.jax.mapped import MappedBackend
 from gradvitals.adapters.jax.reduction import SegmentBackend, reduce_slices
 from gradvitals.adapters.jax.sampling.format import Sample, SampleFormat
@@ -58,6 +59,8 @@ class Sampler:
     custom: CustomFigures
     optimizer_figures: Callable[[Arrays], Array] | None = None
     """Takes the weights. Where None, the further figure says whether replicas differ."""
+    loops: bool = False
+    """Whether to compile less, and copy each array. That is for a program of our own."""
 
     def sample(self, packed: dict[str, PackedArrays], backend: Backend) -> Sample:
         """Measure the arrays of `pack_kinds`."""
@@ -73,6 +76,8 @@ class Sampler:
             vectors = [values_of(arrays.parts[0]) for arrays in packed.values()]
             backend = SegmentBackend(jnp.concat(vectors))
             offsets = itertools.accumulate((x.size for x in vectors[:-1]), initial=0)
+        if self.loops and not isinstance(backend, MappedBackend):
+            backend = LoopingBackend(backend)
         named = [arrays.unpack(at) for arrays, at in zip(packed.values(), offsets, strict=True)]
         # One reduction serves all the kinds: on a CPU each operation slows even unsampled steps.
         arrays = [found[name] for found in named for name in names]
