@@ -116,7 +116,12 @@ def spread_shapes(op: Op) -> str:
         return ""
     data, given = sorted(op.inputs, key=lambda x: x.trained)
     is_square = data.shape == (given.size,) * 2 and data.origins & DATA and not data.trained
-    if not (is_square and given.is_activation and given.size == max(given.shape) > 1):
+    # A column may scale each example's own row, and a quadratic form has the vector twice.
+    is_row = given.shape[-1:] == (given.size,) or op.kind == "loss"
+    is_form = op.kind == "mul" and any(
+        sum(y.trained for y in x.inputs) > 1 for x in op.after() if x.kind == "mul"
+    )
+    if not (is_square and is_row and given.is_activation and given.size > 1) or is_form:
         return ""
     return f"{given.shape} and {data.shape} broadcast to {data.shape}"
 

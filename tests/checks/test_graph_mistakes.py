@@ -123,6 +123,8 @@ PROGRAMS = {
         "hard predictions": lambda f, x, w: (x @ w).mean() + ((x @ w > 0) * x).mean(),
     },
     None: {
+        "a gain for each example": lambda f, x, w: (x[:, 0] @ w[:, :1] * x[:, 1, :B] - 1) ** 2,
+        "a quadratic form": lambda f, x, w: x[:, 1, :B] * (p := x[:, 0] @ w[0]) * p[:, None],
         "a set at risk": lambda f, x, w: (
             ((x[:, 0] @ w[0]) * (x[:, 1, :1] > x[:, 1, 0])).sum(1) ** 2
         ).sum(),
