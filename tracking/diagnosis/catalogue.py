@@ -101,12 +101,6 @@ _KINDS = (
     Kind(numerics.precision_underflow, ("dead_units", *_CUT_OFF)),
     Kind(units.saturated_units, ("vanishing_gradient", "exploding_gradient", *_CUT_OFF), steps=1),
     Kind(units.dead_units, ("vanishing_gradient", *_CUT_OFF), steps=FEW),
-    Kind(wiring.initial_loss, ("always_clipped", *STALL), steps=1),
-    Kind(
-        attention.attention_logit_growth,
-        ("attention_collapse", "vanishing_gradient", "exploding_gradient", *_UNSTABLE),
-    ),
-    Kind(attention.attention_collapse, ("vanishing_gradient", "exploding_gradient", *_UNSTABLE)),
     Kind(flow.vanishing_gradient, ("epsilon_dominates", *_CUT_OFF)),
     Kind(flow.exploding_gradient, ("updates_too_large", *_CUT_OFF, *_UNSTABLE)),
     Kind(
@@ -114,6 +108,12 @@ _KINDS = (
         ("vanishing_gradient", "exploding_gradient", "saturated_units", *_CUT_OFF, *_UNSTABLE),
     ),
     Kind(losses.posterior_collapse, (*_FADED, "no_gradient", *STALL), steps=LONG),
+    Kind(wiring.initial_loss, ("always_clipped", *STALL), steps=1),
+    Kind(
+        attention.attention_logit_growth,
+        ("attention_collapse", "vanishing_gradient", "exploding_gradient", *_UNSTABLE),
+    ),
+    Kind(attention.attention_collapse, ("vanishing_gradient", *_UNSTABLE)),
     Kind(attention.router_collapse, ("no_gradient", *STALL)),
     Kind(attention.output_logit_drift, ("loss_spike",)),
     Kind(reach.no_gradient, STALL),
