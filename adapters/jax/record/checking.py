@@ -7,10 +7,11 @@ from typing import Any
 import jax
 
 from gradvitals.adapters.jax import _compat
-from gradvitals.adapters.jax.record.first import first_values
+from gradvitals.adapters.jax.check.subject import JaxSubject
 from gradvitals.adapters.jax.record.gradients import GradientMark, Gradients
 from gradvitals.adapters.jax.record.marks import Levels, Mark, as_program, has_marks
-from gradvitals.adapters.jax.record.plan import Plan
+from gradvitals.adapters.jax.record.plan import Plan, Track
+from gradvitals.adapters.jax.record.wiring import Forward
 from gradvitals.core.backend import Array
 from gradvitals.tracking.checks.script import FirstStep
 
@@ -22,38 +23,24 @@ def first_loss(reached: Callable[[FirstStep], None]) -> Iterator[None]:
 
     def call(compiled: _compat.Compiled, args: Sequence[Array], run: Callable[[], Any]) -> Any:
         nonlocal active
-        if active and (step := _first_of(compiled, args)):
+
+        def subject() -> JaxSubject:
+            plan = Plan(compiled.jaxpr, lambda _: True)
+            sites = [site for site in plan.sites if isinstance(site.mark, GradientMark)]
+            return Forward(plan, Track(sites, sites), compiled.shardings, ()).subject(args)
+
+        if active:
             active = False
             with jax.disable_jit(False), jax.set_mesh(None):
-                reached(step)
+                reached(FirstStep(subject))
         return run()
 
     def eagerly(mark: Mark, levels: Levels, operands: Sequence[Array]) -> None:
         call(as_program(mark, levels, operands), operands, list)
 
-    gradients = Gradients(lambda: active, eagerly, None)
+    gradients = Gradients(lambda: active, eagerly, lambda _: True)
     with (
         _compat.routing_calls(lambda jaxpr: active and has_marks(jaxpr), call),
         _compat.routing_gradients(gradients.route),
     ):
         yield
-
-
-def _first_of(compiled: _compat.Compiled, args: Sequence[Array]) -> FirstStep | None:
-    """The first gradient of a call. If it cannot be repeated, its subject raises the reason."""
-    try:
-        plan = Plan(compiled.jaxpr, lambda _: True)
-        for site in plan.sites:
-            if isinstance(mark := site.mark, GradientMark) and mark.function is not None:
-                if isinstance(mark.function, Exception):
-                    raise mark.function
-                values = first_values(plan, site, compiled.shardings, len(site.levels))(args)
-                with jax.set_mesh(None):
-                    return mark.function.first_step(mark.others(values)[1:])
-    except Exception as error:
-
-        def subject(error: Exception = error) -> Any:
-            raise error
-
-        return FirstStep(subject)
-    return None

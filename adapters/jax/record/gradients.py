@@ -20,25 +20,25 @@ from gradvitals.adapters.jax.check.modules import Modules
 from gradvitals.adapters.jax.intercept.calls import Call, Callback
 from gradvitals.adapters.jax.intercept.interceptor import cache_key, intercept
 from gradvitals.adapters.jax.intercept.libraries import library_name
-from gradvitals.adapters.jax.record.losses import Loss, traced_loss
 from gradvitals.adapters.jax.record.marks import Eagerly, Identity, Mark, Shapes, in_own_step, put
 from gradvitals.adapters.jax.record.tape import Tape
 from gradvitals.adapters.jax.sampling.description import describe_weights
 from gradvitals.core.backend import Array
 from gradvitals.core.tree import Leaves, flatten
 from gradvitals.tracking.loop.failsafe import survived
+from gradvitals.tracking.variables import user_variables
 
 _MOST_TAPES = 4
 """Outside jit, how many different programs of one gradient are compiled."""
 
 
 class GradientMark(Mark):
-    """Its other operands are the loss, and the further arguments of `program` or `function`."""
+    """Its other operands are the loss, and the further arguments of `program`."""
 
     program: Any = None
     """The jaxpr from the weights and those arguments to the loss and the gradients."""
-    function: Loss | Exception | None = None
-    """The loss for the experiments, or why it could not be traced."""
+    variables: Sequence[str] = ()
+    """What the script calls each of those arguments."""
 
     def loss(self, operands: Sequence[Any]) -> Any:
         return self.others(operands)[0]
@@ -58,15 +58,14 @@ class Gradients:
     """Marks the outermost gradients. A gradient penalty or an inner loop is part of the loss.
 
     Args:
-        is_due: Whether the next step of weights with these shapes is sampled. With None, each loss
-            is traced once more, as a function, and its gradient gets no tape.
+        is_due: Whether the next step of weights with these shapes is sampled.
     """
 
     def __init__(
         self,
         is_active: Callable[[], bool],
         eagerly: Eagerly,
-        is_due: Callable[[Shapes], bool] | None,
+        is_due: Callable[[Shapes], bool],
     ) -> None:
         self.is_active, self._is_due = is_active, is_due
         # Made later, it would have all that the script has compiled be traced again.
@@ -113,7 +112,7 @@ class Gradients:
             if outermost:
                 with survived("marking a gradient"):
                     identity, function = _identity(_weights(primals)), _compat.repeatable(function)
-                    if identity and self._wants_tape(identity):
+                    if identity and (_compat.is_staging() or self._is_due(identity.shapes)):
                         primals = primals if _compat.is_staging() else _on_device(primals)
                         tape = Tape(_by_name(_weights(primals)))
             if identity is None:
@@ -129,23 +128,15 @@ class Gradients:
             with self.outermost():
                 with running():
                     grads = pullback(cotangent)
-                mark, others = (
-                    GradientMark(identity, ("grad", "param"), self._eagerly),
-                    list[Array](),
-                )
+                mark = GradientMark(identity, ("grad", "param"), self._eagerly)
+                others = list[Array]()
                 with survived("following a gradient's operations"):
-                    if self._is_due is None:
-                        mark.function, others = _traced(function, primals, options)
-                    else:
-                        mark, others = self._with_program(mark, tape, loss, _weights(grads))
+                    mark, others = self._with_program(mark, tape, loss, _weights(grads))
                 with survived("marking a gradient"):
                     self._end(mark, _weights(primals), _weights(grads), [loss, *others])
             return grads
 
         return loss, marked, *aux
-
-    def _wants_tape(self, identity: Identity) -> bool:
-        return self._is_due is not None and (_compat.is_staging() or self._is_due(identity.shapes))
 
     def _with_program(
         self, mark: GradientMark, tape: Tape | None, loss: Array, grads: Any
@@ -161,6 +152,8 @@ class Gradients:
         key, others = ended
         if key not in known and len(known) <= _MOST_TAPES:
             mark.program, known[key] = tape.program(), mark
+            names = {id(value): name for name, value in reversed(list(user_variables()))}
+            mark.variables = [names.get(id(x), "input") for x in others]
         return (known[key], others) if key in known else (bare, [])
 
     def _end(self, mark: GradientMark, weights: Any, grads: Any, others: list[Array]) -> None:
@@ -218,17 +211,6 @@ def _hooks() -> Callback:
     return callback
 
 
-def _traced(function: Any, primals: Any, options: Any) -> tuple[Loss | Exception, list[Array]]:
-    of_tree = function if len(primals) == 1 else lambda weights: function(*weights)
-    try:
-        return traced_loss(of_tree, _one(primals), options.get("has_aux", False))
-    except Exception as error:
-        return error, []
-
-
 def _weights(primals: Sequence[Any]) -> Any:
-    return _one(list(map(_compat.differentiated, primals)))
-
-
-def _one(trees: Sequence[Any]) -> Any:
-    return trees[0] if len(trees) == 1 else tuple(trees)
+    trees = tuple(map(_compat.differentiated, primals))
+    return trees[0] if len(trees) == 1 else trees

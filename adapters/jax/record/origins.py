@@ -14,12 +14,11 @@ import numpy as np
 from gradvitals.adapters.jax.nonfinite.search import origin_in, value_of_input
 from gradvitals.adapters.jax.record.first import fetched
 from gradvitals.adapters.jax.record.logbook import Log, gathered, on_device
-from gradvitals.adapters.jax.record.losses import batch_among
 from gradvitals.adapters.jax.record.marks import unmapped
 from gradvitals.adapters.jax.record.plan import Plan, Site, Track
 from gradvitals.adapters.jax.record.program import Program
 from gradvitals.adapters.jax.record.replay import Replay
-from gradvitals.adapters.jax.record.wiring import alone
+from gradvitals.adapters.jax.record.wiring import alone, batch_among
 from gradvitals.core.backend import Array
 from gradvitals.core.origin import Origin
 from gradvitals.tracking.loop.failsafe import survived
@@ -121,15 +120,15 @@ def _find(
     if not caught:
         return None
     mark, first = site.mark, 2 * len(site.mark.names) + 1
-    batch = batch_among(operands[first:], ["input"] * len(operands[first:]))
+    batch = batch_among(dict(enumerate(operands[first:], first)))
     weights = mark.of_kind("param", operands)
     # The gradients and the loss are not read, and may hold anything.
     names = [*mark.names, *weights, "loss", *["input"] * len(operands[first:])]
     given = [
-        value_of_input(x, name, i - first in batch, False)
+        value_of_input(x, name, i in batch, False)
         for i, (x, name) in enumerate(zip(operands, names, strict=True))
     ]
-    sizes = {len(operands[first + i]) for i in batch}
+    sizes = {len(operands[i]) for i in batch}
     with jax.set_mesh(None):
         origin = origin_in(alone(site), given, ["", *mark.names], sizes)
     # Weights that came in spoilt were so after an earlier step, which has its own event.

@@ -5,10 +5,11 @@ The loss is the forward part of the step's own jaxpr, so the script's Python doe
 
 import functools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import jaxpr_as_fun
 
@@ -23,12 +24,12 @@ from gradvitals.adapters.jax.record import variations
 from gradvitals.adapters.jax.record.detached import Detached
 from gradvitals.adapters.jax.record.first import first_values
 from gradvitals.adapters.jax.record.gradients import GradientMark
-from gradvitals.adapters.jax.record.losses import batch_among, mean_of
 from gradvitals.adapters.jax.record.marks import unmapped
 from gradvitals.adapters.jax.record.plan import Plan, Site, Track
 from gradvitals.core.backend import Array
 from gradvitals.core.graph.ops import RANDOM, Graph, upstream
 from gradvitals.tracking.checks import observed
+from gradvitals.tracking.checks.failures import Obstacle
 from gradvitals.tracking.checks.subject import Pass, Trial
 
 Arrays = dict[str, Any]
@@ -53,23 +54,24 @@ class Forward:
 
     def events(self, args: Sequence[Array], check: bool) -> Iterator[tuple[str, dict[str, Any]]]:
         """The kinds and data of the events that describe the wiring."""
-        if self.site.program is None:
-            unseen = observed.not_run("the gradient's operations were not seen")
-            yield from [("checks", unseen)] * check
-            return
-        yield "model", observed.model_facts(self.graph, with_layers=False)
-        yield "wiring", observed.graph_facts(self.graph)
-        if momenta := variations.momenta(self.graph):
-            yield "fact", {"momenta": momenta}
-        if check and (why := self.obstacle(args)):
-            yield "checks", observed.not_run(f"the model's step is not replayed, as {why}")
-        elif check:
-            subject = functools.partial(self._subject, *self.arguments(args))
+        if self.site.program is not None:
+            yield "model", observed.model_facts(self.graph, with_layers=False)
+            yield "wiring", observed.graph_facts(self.graph)
+            if momenta := variations.momenta(self.graph):
+                yield "fact", {"momenta": momenta}
+        if check:
             with jax.set_mesh(None):
-                found = observed.experiments(subject, also=["padding_counted"])
+                found = observed.experiments(lambda: self.subject(args), also=["padding_counted"])
             yield "checks", found
 
+    def subject(self, args: Sequence[Array]) -> JaxSubject:
+        if why := self.obstacle(args):
+            raise Obstacle(f"the model's step is not replayed, as {why}")
+        return self._subject(*self.arguments(args))
+
     def obstacle(self, args: Sequence[Array]) -> str | None:
+        if self.site.program is None:
+            return "its gradient's operations were not seen"
         held = [getattr(args[i], "sharding", None) for i in self._track.weights.values()]
         is_split = any(x and not x.is_fully_replicated for x in held)
         layers = (op.inputs for op in self.graph.ops if op.kind in ("product", "convolution"))
@@ -187,6 +189,7 @@ class _Loss:
 
     def __init__(self, site: Site) -> None:
         program, mark = alone(site), site.mark
+        assert isinstance(mark, GradientMark)
         self.constants = [x if isinstance(x, jax.Array) else np.asarray(x) for x in program.consts]
         every, loss = [*program.jaxpr.constvars, *program.jaxpr.invars], program.jaxpr.outvars[0]
         hooks = ((attachment_of(x), x.outvars) for x in program.eqns)
@@ -199,8 +202,11 @@ class _Loss:
         named = mark.of_kind("param", range(len(self.constants), len(every)))
         weights = {name: i for name, i in named.items() if in_loss[i]}
         others = [i for i in self._read if in_loss[i] and i not in named.values()]
-        found = batch_among([every[i].aval for i in others], ["input"] * len(others))
-        batch: Arrays = {name: others[i] for i, name in found.items()}
+        variables = dict(zip(reversed(range(len(every))), reversed(mark.variables), strict=False))
+        batch: Arrays = {}
+        for i in batch_among({i: every[i].aval for i in others}):
+            name = variables.get(i, "input")
+            batch[f"{name}-{len(batch)}" if name in batch else name] = i
         fixed = set(self._read).difference(weights.values(), batch.values())
         self.places = weights, batch | {"fixed": Fixed(sorted(fixed))}
         """Those of the weights and the batch, among the constants and then the site's operands."""
@@ -214,7 +220,23 @@ class _Loss:
         return [given[i] for i in self._read]
 
     def __call__(self, weights: Arrays, batch: Arrays) -> Array:
-        return mean_of(jaxpr_as_fun(_compat.closed(self.jaxpr))(*self.ordered(weights, batch))[0])
+        losses = jaxpr_as_fun(_compat.closed(self.jaxpr))(*self.ordered(weights, batch))[0]
+        # One loss is left as it is, so that it keeps the script's line.
+        return losses.mean() if losses.shape else losses
+
+
+def batch_among(arrays: Mapping[int, Any]) -> list[int]:
+    """The places of those arrays that have an entry for each example, or edge."""
+    # The model reads its input before any mask, table or running statistic.
+    first = min(arrays.values(), key=lambda x: x.ndim < 2, default=None)
+    return [i for i, x in arrays.items() if x.ndim and _belongs(x, first)]
+
+
+def _belongs(x: Any, main: Any) -> bool:
+    """Edges are integers, singly or in pairs, and outnumber the rows of a table of features."""
+    is_table = main.ndim == 2 and jnp.issubdtype(main.dtype, jnp.floating)
+    are_ids = jnp.issubdtype(x.dtype, jnp.signedinteger) and min(x.shape) in (2, x.size)
+    return bool(x.shape[:1] == main.shape[:1] or (is_table and are_ids and x.size > main.shape[0]))
 
 
 def alone(site: Site) -> Any:
