@@ -40,10 +40,10 @@ _LIBRARIES = {"gradvitals", "torch", "jax", "numpy", "contextlib", "weakref"}
 
 
 @contextlib.contextmanager
-def warnings_ignored() -> Iterator[None]:
+def warnings_ignored(category: type[Warning] = Warning) -> Iterator[None]:
     """Unlike `catch_warnings`, it does not make Python forget which warnings it has shown."""
     filters: Any = warnings.filters
-    filters.insert(0, ignore := ("ignore", None, Warning, None, 0))
+    filters.insert(0, ignore := ("ignore", None, category, None, 0))
     try:
         yield
     finally:

@@ -62,11 +62,12 @@ class Batches:
         self.wants_more, self._digests, self._last = False, [], None
         if x is None or len(found) < _LEAST_PASSES:
             return None
-        repeats = _repeats(found) if _is_telling(first) else 1
+        repeats, cycle = (_repeats(found), _cycle(found)) if _is_telling(first) else (1, 0)
         facts: dict[str, Any] = {"passes": len(found), "repeats": repeats}
-        if repeats > 1:
+        if repeats > 1 or cycle:
             facts |= {
-                "examples": x.shape[0],
+                "cycle": cycle,
+                "examples": x.shape[0] * (cycle or 1),
                 "dataset": _dataset_size(x),
                 "copied": self._copies == len(found) - 1,
                 "tokens": not backend_of(x).is_counted(x),
@@ -95,6 +96,16 @@ def _repeats(batches: Sequence[Array]) -> int:
     runs = [len(list(run)) for _, run in itertools.groupby(x.tobytes() for x in batches)]
     regular = len(runs) == 1 or (len(runs) > 2 and len(set(runs[:-1])) == 1)
     return runs[0] if regular else 1
+
+
+def _cycle(batches: Sequence[Array]) -> int:
+    """After how many batches the same ones come again, or 0 unless they come three times.
+
+    >>> [_cycle(np.array(x)) for x in ([1, 2, 1, 2, 1, 2, 1], [1, 1, 1], [1, 2, 1, 2, 3, 4])]
+    [2, 1, 0]
+    """
+    words = [x.tobytes() for x in batches]
+    return next((n for n in range(1, len(words) // 3 + 1) if words[n:] == words[:-n]), 0)
 
 
 def _holds_row(data: Array, row: Array) -> bool:

@@ -1,5 +1,6 @@
 """What a module's type tells: its channel axis, the bounds of its output, its weight's layout."""
 
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
@@ -80,7 +81,12 @@ def is_batch_norm(module: nn.Module) -> bool:
     return any("BatchNorm" in cls.__name__ for cls in type(module).__mro__)
 
 
-def affected_by_mode(module: nn.Module) -> bool:
+def active_layers(modules: Mapping[str, nn.Module], training: bool = True) -> list[str]:
+    """The layers in this mode that would act otherwise in the other."""
+    return [name for name, m in modules.items() if m.training == training and _heeds_mode(m)]
+
+
+def _heeds_mode(module: nn.Module) -> bool:
     """Whether it is a dropout, or a batch normalisation that is being trained."""
     if "Dropout" in type(module).__name__:
         return bool(getattr(module, "p", 0))

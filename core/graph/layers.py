@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Sequence
 
-from gradvitals.core.graph.ops import MOVES, Graph, Op, applies_weights, upstream
+from gradvitals.core.graph.ops import MOVES, Graph, Op, applies_weights
 from gradvitals.core.names import layer_of
 
 _NEAREST = 8
@@ -28,7 +28,7 @@ def entry_of(op: Op) -> str | None:
 
 def network_of(graph: Graph) -> str | None:
     """The innermost module that applies all the weights. A wrapper may add the loss to it."""
-    stacks = [modules_around(op) for op in upstream([graph.loss]) if applies_weights(op)]
+    stacks = [modules_around(op) for op in graph.used if applies_weights(op)]
     shared = [names[0] for names in zip(*stacks, strict=False) if len(set(names)) == 1]
     return shared[-1] if shared else None
 

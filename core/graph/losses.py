@@ -167,8 +167,8 @@ def draws_of_one_key(graph: Graph) -> tuple[Op, Op] | None:
         made = reached([draw], lambda op: (x for x in op.users if x.origins == RANDOM))
         return any(op.name == "erf_inv" for op in made)
 
-    first, used = dict[Op, Op](), upstream([graph.loss])
-    for op in (op for op in graph.ops if op in used and "key" in op.options):
+    first = dict[Op, Op]()
+    for op in (op for op in graph.ops if op in graph.used and "key" in op.options):
         other = first.setdefault(op.options["key"], op)
         if other.source != op.source and (other.shape != op.shape or is_normal(op)):
             return other, op
@@ -222,5 +222,5 @@ def samples_its_targets(graph: Graph) -> bool:
     """Whether the loss scores what was drawn from the model's output, as a policy gradient does."""
     return any(
         op.name == "normal" or (op.name in ("multinomial", "bernoulli") and op.origins & WEIGHTS)
-        for op in upstream([graph.loss]) - body(graph)
+        for op in graph.used - body(graph)
     )

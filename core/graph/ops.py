@@ -215,6 +215,11 @@ class Graph(Generic[_Op_co]):
         self.ops, self.loss = ops, loss
 
     @functools.cached_property
+    def used(self) -> set[_Op_co]:
+        """The loss, and all that it is computed from."""
+        return upstream([self.loss])
+
+    @functools.cached_property
     def live(self) -> dict[_Op_co, None]:
         """The operations that the loss's gradient passes through, in their order."""
         found = set(reached([self.loss], lambda op: (x for x in op.inputs if x.trained)))

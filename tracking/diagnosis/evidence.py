@@ -318,10 +318,8 @@ class Evidence:
             when = f"of step {evaluated:,} was" if is_old else "is"
             text += f", and the validation loss {when} {held:.3g}"
         if (control := self.controls.last) is not None and math.isfinite(control.shuffled):
-            is_part = "micro_batches" in self.scalar_keys
-            batch, had = ("One micro-batch", "added") if is_part else ("A batch", "had")
-            text += f". {batch} of step {control.step:,} {had} {control.loss:.3g}"
-            text += f", and {control.shuffled:.3g} with its targets shuffled"
+            text += f". Shuffling the targets of step {control.step:,} changed its loss by "
+            text += f"{control.rise(control.shuffled):+,.0%}"
         return f"{text}."
 
     @cached_property

@@ -59,8 +59,9 @@ class Layers:
             places[layer] = last = self.place.get(layer, last)
         # A module that has weights beside its layers may use them long before it returns.
         used = list(model.get("follows", ()))
+        parents = {name[: dot.start()] for name in used for dot in re.finditer(r"\.", name)}
         for before, layer in itertools.pairwise(["", *used]):
-            if layer in places and any(name.startswith(f"{layer}.") for name in used):
+            if layer in places and layer in parents:
                 places[layer] = min(places[layer], places.get(before, -1) + 0.5)
         self.arrays = {layer: owned[layer] for layer in sorted(owned, key=places.__getitem__)}
         self.matrices = [n for names in self.arrays.values() for n in names if self._is_matrix(n)]

@@ -44,11 +44,12 @@ def loss_broadcast(graph: Graph) -> Finding | None:
         is_elementwise = op.kind in _ARITHMETIC or (_DISTANCES.fullmatch(op.name) and not op.axes)
         return bool(is_elementwise) or (op.kind == "sum" and op.size == 1)
 
-    paired = {op: shapes for op in graph.live if (shapes := paired_shapes(op) or spread_shapes(op))}
+    spread = {op: spread_shapes(op) for op in graph.live}
+    paired = {op: shapes for op in graph.live if (shapes := paired_shapes(op) or spread[op])}
     meant = any(all(x.trained for x in op.inputs[:2]) for op in paired if op.kind != "loss")
     last = set(reached([graph.loss], lambda op: op.inputs if is_plain(op) else ()))
     for op, shapes in paired.items():
-        vectors = spread_shapes(op) or all(x.size == max(x.shape) for x in op.inputs[:2])
+        vectors = spread[op] or all(x.size == max(x.shape) for x in op.inputs[:2])
         if op.kind == "loss" or (op in last and vectors and not meant):
             evidence = {"examples": float(max(op.inputs[0].shape))}
             return worded.loss_broadcast(f"The shapes {shapes}", evidence).at(place_of(op))

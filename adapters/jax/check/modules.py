@@ -48,8 +48,8 @@ class Modules:
         self.classes: dict[str, str] = {}
         self.dropouts: set[str] = set()
         """The layers with a rate of dropout above zero."""
-        self.weighted: set[str] = set()
-        """The dense and convolutional layers that the first model has called."""
+        self.strays: set[str] = set()
+        """The dense and convolutional layers that the first model calls and does not hold."""
         self.told_mode = False
         """Whether the model takes its mode as an argument."""
         self.given_key = False
@@ -74,8 +74,8 @@ class Modules:
         rates = [getattr(call.module, field, None) for field in fields]
         if any(isinstance(rate, float) and rate for rate in rates):
             self.dropouts.add(call.name)
-        if self._stack[:1] == [""] and layout_of(call.module).weight_axes:
-            self.weighted.add(call.name)
+        if self._stack[:1] == [""] and not call.is_held and layout_of(call.module).weight_axes:
+            self.strays.add(call.name)
         if not self._stack:
             names = [*inspect.signature(call.run).parameters, *call.kwargs]
             self.told_mode |= any(map(_MODE_ARGUMENT.search, names))

@@ -201,11 +201,10 @@ class JaxSubject:
 
     def _unregistered(self, program: Program) -> list[Site]:
         """The layers that a model calls and does not hold, so that their weights are constants."""
-        strays = program.modules.weighted - self._model.layers if self._model.has_mode else set()
         found = {
             op.module: Site("unregistered", op.module, op.source, op.module or "")
             for op in program.graph.ops
-            if op.kind in ("product", "convolution") and op.module in strays
+            if op.kind in ("product", "convolution") and op.module in program.modules.strays
             if any(not x.origins & (WEIGHTS | DATA) for x in op.inputs)
         }
         return list(found.values())

@@ -88,7 +88,6 @@ class ModelTree(_Tree):
                 "parameters as the model, and call module.apply in the loss function"
             )
         self.has_mode = library is not None
-        self.layers = {name for name, _ in pytrees.walk(model, expand=pytrees.parts)}
         self._graph = None
         if library == "nnx":
             # Unlike a pytree, this keeps shared layers shared.

@@ -69,6 +69,8 @@ class Call:
     """The stacks that this module is or belongs to, outermost first."""
     depth: int = 0
     """How many module calls enclose this one."""
+    is_held: bool = True
+    """False for a module that a model calls and does not hold, and for its parts."""
 
 
 Callback: TypeAlias = Callable[[Call], Any]
@@ -97,6 +99,8 @@ class Session:
     model_class: type | None = None
     """The class of the first model, which is named ""."""
     counts: collections.Counter[str] = dataclasses.field(default_factory=collections.Counter)
+    strays: set[str] = dataclasses.field(default_factory=set)
+    """The modules that a model has called and does not hold."""
 
     def name_by_class(self, module: Any) -> str:
         """A name for a module that is not part of any model among the arguments."""
@@ -133,7 +137,8 @@ class Session:
         self.counts[name] += 1
         scope = StackedScope(name, type(module).__name__, stacks=stacks)
         run = _scoped(run, scope, self.counts[name])
-        call = Call(name, module, args, kwargs, run, stacks, len(self.running))
+        is_held = name not in self.strays and (outer is None or outer.is_held)
+        call = Call(name, module, args, kwargs, run, stacks, len(self.running), is_held)
         self.running.append(call)
         try:
             return self.callback(call)

@@ -155,6 +155,9 @@ class _ArgumentNames:
                 shape = weight_shape(module)
                 alike = [pair for pair in alike if weight_shape(pair[1]) == shape]
             found = alike[0] if len(alike) == 1 else None
-        if found is None:
-            return Tag(self.session.name_by_class(module), None)
-        return Tag(found[0], weight_shape(found[1]))
+        if found is not None:
+            return Tag(found[0], weight_shape(found[1]))
+        name = self.session.name_by_class(module)
+        if self.session.running:
+            self.session.strays.add(name)
+        return Tag(name, None)

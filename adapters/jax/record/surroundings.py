@@ -56,8 +56,7 @@ class Surroundings:
     def step(self, program: Program, jaxpr: Any, args: Sequence[Array]) -> None:
         """Note a call that takes gradients."""
         if program not in self._gradients:
-            self._gradients[program] = []
-            self._stale(jaxpr)
+            self._gradients[program], self._closures[jaxpr] = [], Closure(jaxpr)
             for track in (x for x in program.plan.tracks if x.gradients):
                 self._gradients[program].append(self._study(program.plan, track))
         if self.loads.open:

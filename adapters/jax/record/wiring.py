@@ -199,10 +199,12 @@ class _Loss:
         self.jaxpr, read = _compat.pruned(jaxpr.replace(outvars=[loss, *buffers]))
         self._read = [i for i, x in enumerate(read) if x]
 
-        named = mark.of_kind("param", range(len(self.constants), len(every)))
-        weights = {name: i for name, i in named.items() if in_loss[i]}
-        others = [i for i in self._read if in_loss[i] and i not in named.values()]
+        weights = mark.of_kind("param", range(len(self.constants), len(every)))
+        others = [i for i in self._read if in_loss[i] and i not in weights.values()]
         variables = dict(zip(reversed(range(len(every))), reversed(mark.variables), strict=False))
+        if not all(in_loss[i] for i in weights.values()):
+            # The layers that add nothing to the loss may have been given a part of the batch.
+            others += [i for i in variables if not read[i] and every[i].aval.ndim > 1][::-1]
         batch: Arrays = {}
         for i in batch_among({i: every[i].aval for i in others}):
             name = variables.get(i, "input")

@@ -19,7 +19,7 @@ from gradvitals.adapters.torch.record.operations import Record
 from gradvitals.adapters.torch.record.tape import Diverged, Step, Tape, stand_in, without_dropout
 from gradvitals.core.errors import first_line, warnings_ignored
 from gradvitals.core.graph.links import Site
-from gradvitals.core.graph.ops import Graph, Op, upstream
+from gradvitals.core.graph.ops import Graph, Op
 from gradvitals.core.origin import Origin
 from gradvitals.core.wiring import on_host, some_values
 from gradvitals.tracking.checks.failures import Obstacle, as_user, is_ours
@@ -54,6 +54,7 @@ class RecordedSubject:
         assert record.tape is not None
         self._tape, self._loss, self._with_weights = record.tape, float(loss), with_weights
         self._compiled = record.has_compiled_parts
+        self._tape.drop_idle_calls(graph)
         self._batch = _batch_of(graph, record.tape)
         self.inputs = {name: on_host(self._tape.inputs[op]) for op, name in self._batch.items()}
         lengths = {op.shape[0] for op in self._batch if op.shape}
@@ -177,17 +178,10 @@ def gradients_of(
 def _batch_of(graph: Graph, tape: Tape) -> dict[Op, str]:
     """The model's arguments, and the other data of the loss, each under a name of its own."""
     found: dict[Op, str] = {}
-    used, inputs = upstream([graph.loss]), tape.inputs
-    # A model may also be called on inputs that it does not train on, as when an agent acts.
+    used, inputs = graph.used, tape.inputs
+    # A later call may leave out what it was given, as the last state of a recurrence.
     calls = collections.Counter(op.name for op in inputs)
-    feeding = {scope for op in used if op.inputs and op.scope for scope in op.scope.stack()}
-    idle = {
-        op
-        for mark in tape.marks
-        if not (mark.scope.caller or mark.scope in feeding)
-        for op in mark.ops
-    }
-    others = {op for op in inputs.keys() - used if calls[op.name] > 1 or op in idle}
+    others = {op for op in inputs.keys() - used if calls[op.name] > 1}
     for op, x in inputs.items():
         is_plain = x.layout is torch.strided and not x.is_complex() and op.size and op not in others
         if op.kind == "data" and is_plain and (op.name or (op in used and op.shape)):

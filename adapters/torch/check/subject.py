@@ -127,7 +127,8 @@ class TorchSubject:
             if trial.mode == "eval" and self._told_mode:
                 raise MissingData(MODE_IS_ARGUMENT)
             lengths = {len(x) for x in self.inputs.values() if x.ndim}
-            reading = Reading(record.graph(loss), tape, stated, lengths)
+            tape.drop_idle_calls(graph := record.graph(loss))
+            reading = Reading(graph, tape, stated, lengths)
             values |= tape.inputs | values | {reading.graph.loss: loss}
             found, _ = reading.observe(trial, [(op, values[op]) for op in reading.wanted(trial)])
             found.couplings, found.sites = couplings, [*found.sites, *recorded.idle]

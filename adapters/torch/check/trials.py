@@ -11,7 +11,7 @@ from torch import Tensor
 from gradvitals.adapters.torch.record.kinds import argument, name_of
 from gradvitals.adapters.torch.record.tape import Edit, Mark, Tape
 from gradvitals.core.graph.links import Links, Site, is_classification, unregistered
-from gradvitals.core.graph.ops import Graph, Op, upstream
+from gradvitals.core.graph.ops import Graph, Op
 from gradvitals.core.wiring import sketch
 from gradvitals.tracking.checks.subject import LOCATING_WIDTH, Pass, Trial
 
@@ -114,10 +114,7 @@ def _predictions(graph: Graph, marks: Sequence[Mark], stated: list[Op]) -> Op | 
     earlier = set(graph.ops[: graph.ops.index(losses[0])] if losses else graph.ops)
     outputs = [(m.scope, _floats(m.ops)) for m in marks if not m.entering and _floats(m.ops)]
     own = [ops for scope, ops in outputs if scope.name == ""]
-    # An agent also calls the model to act.
-    used = upstream([graph.loss])
-    fed = [ops for ops in own if not used.isdisjoint(ops)] or own
-    returned = next((ops for ops in fed if ops[0].trained), fed[-1] if fed else [])
+    returned = next((ops for ops in own if ops[0].trained), own[-1] if own else [])
     latest = [ops[0] for scope, ops in outputs if scope.name and ops[0] in earlier][-1:]
     scored = [loss.inputs[0]] if loss else []
     # A model may return its hidden states too, or only those, or the loss of each token.

@@ -17,7 +17,7 @@ from gradvitals.core.backend import HOST, Array, quiet
 from gradvitals.core.blocks import reduce_in_blocks
 from gradvitals.core.cpu import SWITCH, kernels_allowed
 from gradvitals.core.digest import Part, in_blocks
-from gradvitals.core.errors import warn_user
+from gradvitals.core.errors import first_line, warn_user
 from gradvitals.core.histogram import TALLY
 from gradvitals.core.moments import MOMENTS
 from gradvitals.core.stats import FIELDS, Stats
@@ -80,7 +80,7 @@ def run(name: str, tensors: Sequence[Tensor], *arguments: Any) -> Any:
         raise
     except Exception as error:
         _failed.add(device)
-        reason = str(error).strip().partition("\n")[0] or type(error).__name__
+        reason = first_line(error)
         warn_user(
             f"the Triton kernels cannot be used on {device} ({reason}), so slower PyTorch "
             f"operations are. The results stay right. {SWITCH}=0 silences this"

@@ -25,7 +25,7 @@ from gradvitals.adapters.torch.record.calls import Call
 from gradvitals.adapters.torch.record.contained import Containment
 from gradvitals.adapters.torch.record.lines import is_users
 from gradvitals.adapters.torch.record.operations import Record
-from gradvitals.core.errors import own_failure, warn_user
+from gradvitals.core.errors import first_line, own_failure, warn_user
 from gradvitals.tracking.variables import locals_of
 
 _INLINED = ("tag_activation_checkpoint", "wrap_activation_checkpoint", "wrap")
@@ -147,7 +147,7 @@ class GraphCall:
                 try:
                     values[node] = _evaluate(node, values, contained, record)
                 except Exception as error:
-                    values[node], trouble = _UNKNOWN, trouble or str(error).partition("\n")[0]
+                    values[node], trouble = _UNKNOWN, trouble or first_line(error)
                 for _, _, made in running:
                     made.append(node)
                 for x in (*node.all_input_nodes, node):

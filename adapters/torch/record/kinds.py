@@ -108,6 +108,8 @@ def meaning(name: str, kind: Kind, args: Any, kwargs: Any, given: list[Tensor]) 
         return Meaning(
             kind, sorted(given, key=lambda y: y.is_floating_point() == (kind == "select"))
         )
+    if kind == "product" and not given[1:]:
+        return Meaning("other", given)
     if kind == "product":
         factors = [*given[1:], x] if "add" in name else given
         return Meaning(kind, factors, (), {"shared": max(y.ndim for y in factors[:2]) - 2})

@@ -13,7 +13,7 @@ from gradvitals.adapters.torch import isolation
 from gradvitals.adapters.torch.record.kinds import READS, name_of
 from gradvitals.adapters.torch.record.lines import is_users
 from gradvitals.adapters.torch.tensors import map_tensors, tensors
-from gradvitals.core.graph.ops import WEIGHTS, Op, Scope
+from gradvitals.core.graph.ops import WEIGHTS, Graph, Op, Scope
 
 Edit: TypeAlias = Callable[[Any, Any, Any, Any], Any]
 """Takes a call's function, arguments, keywords and result, and gives the result to go on with."""
@@ -97,6 +97,18 @@ class Tape:
 
     def mark(self, scope: Scope, entering: bool, ops: Sequence[Op | None]) -> None:
         self.marks.append(Mark(scope, entering, [op for op in ops if op and op.shape]))
+
+    def drop_idle_calls(self, graph: Graph) -> None:
+        """Forget the outermost calls that add nothing to the loss, as when an agent acts.
+
+        Their arguments are then no part of the batch.
+        """
+        fed = {scope for op in graph.used if op.inputs and op.scope for scope in op.scope.stack()}
+        if any(scope.name is not None for scope in fed):
+            idle = [mark for mark in self.marks if fed.isdisjoint(mark.scope.stack())]
+            self.marks = [mark for mark in self.marks if not fed.isdisjoint(mark.scope.stack())]
+            for op in {op for mark in idle for op in mark.ops if op.kind == "data"} - graph.used:
+                op.name = ""
 
     def add_input(self, op: Op, x: Tensor) -> None:
         if (

@@ -17,7 +17,7 @@ from torch import Tensor, nn
 
 from gradvitals.adapters.torch import _compat
 from gradvitals.adapters.torch.hooks import Hooks
-from gradvitals.adapters.torch.layers import affected_by_mode, unset_statistics
+from gradvitals.adapters.torch.layers import active_layers, unset_statistics
 from gradvitals.adapters.torch.naming import named_modules, named_parameters, unwrap
 from gradvitals.adapters.torch.record import lines
 from gradvitals.adapters.torch.record.calls import Call, Listener
@@ -67,7 +67,7 @@ class Evaluator:
         self._names: list[str] = []
         """The modules that the script calls in training."""
         self._inner: str | None = None
-        """The network inside the only one, which an evaluation may call without its wrapper."""
+        """The network inside them, which an evaluation may call without its wrapper."""
         self._training: Call | None = None
         self._followed = weakref.WeakValueDictionary[int, nn.Module]()
         self._has_own = self._has_loaded = False
@@ -198,8 +198,8 @@ class Evaluator:
         return self._baselines[id(module)]
 
     def _begin_batch(self, site: Hashable, of_copy: bool, name: str, module: nn.Module) -> _Batch:
-        parts = named_modules(module).items() if module.training else ()
-        active = [prefixed(name, n) for n, m in parts if m.training and affected_by_mode(m)]
+        parts = named_modules(module) if module.training else {}
+        active = [prefixed(name, n) for n in active_layers(parts)]
         if of_copy and not module.training and id(module) not in self._inspected:
             self._inspected.add(id(module))
             if unset := set(unset_statistics(module)):

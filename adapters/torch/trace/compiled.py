@@ -20,7 +20,7 @@ from gradvitals.adapters.torch.record.lines import is_users
 from gradvitals.adapters.torch.tensors import is_plain
 from gradvitals.adapters.torch.trace.step import Place, StepRecord, is_readable, place_among
 from gradvitals.comparison.step_traces.log import COMPILED
-from gradvitals.core.errors import warn_user
+from gradvitals.core.errors import first_line, warn_user
 
 _WHOLE = "the compiled graph"
 _FRAME = re.compile(r'File "(.*)", line (\d+)')
@@ -113,7 +113,7 @@ def _values(graph: Graph, given: Mapping[Any, Any]) -> dict[fx.Node, Tensor]:
             isolation.set_streams(streams)
             return dict(zip(nodes, _opened[graph](*inputs), strict=False))
         except Exception as error:
-            why = str(error).strip().partition("\n")[0]
+            why = first_line(error)
             warn_user(f"a compiled graph is traced as one operation, as its copy failed: {why}")
             return {}
 

@@ -101,7 +101,7 @@ class TorchTrainer:
         if self._leaps and steps:
             self._scheduler.last_epoch, steps = self._scheduler.last_epoch + steps - 1, 1
         # A copied scheduler warns that it does not recognise its copied optimizer's `step`.
-        with warnings_ignored():
+        with warnings_ignored(UserWarning):
             for _ in range(0 if self._scheduler is None else steps):
                 self._scheduler.step()
 

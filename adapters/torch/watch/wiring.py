@@ -10,7 +10,7 @@ from typing import Any
 from torch import nn
 
 from gradvitals.adapters.torch import _compat
-from gradvitals.adapters.torch.layers import affected_by_mode
+from gradvitals.adapters.torch.layers import active_layers
 from gradvitals.adapters.torch.naming import named_modules
 from gradvitals.adapters.torch.record.calls import Call
 from gradvitals.adapters.torch.tensors import tensors_with_path
@@ -122,7 +122,4 @@ class Wiring:
 
     def _affected_by_mode(self, training: bool) -> list[str]:
         """The layers in this mode. A wrapper that adds the loss may stay in the other."""
-        modules = self._models.named(named_modules).items()
-        return [
-            name or MODEL for name, m in modules if m.training == training and affected_by_mode(m)
-        ]
+        return [n or MODEL for n in active_layers(self._models.named(named_modules), training)]

@@ -2,7 +2,6 @@
 
 import functools
 import os
-import warnings
 from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -30,7 +29,7 @@ from gradvitals.comparison.trace import Trace
 from gradvitals.comparison.traces import Options, compare_traces
 from gradvitals.comparison.weights import Weights, by_name
 from gradvitals.core.backend import HOST, Array, find_backend, loaded_class
-from gradvitals.core.errors import VitalsWarning, listed
+from gradvitals.core.errors import VitalsWarning, listed, warnings_ignored
 from gradvitals.core.tree import Leaves, flatten
 from gradvitals.tracking.run import Run, with_timeline
 from gradvitals.tracking.storage.store import FILE
@@ -302,7 +301,7 @@ def copy_weights(
         raise TypeError("a tree or checkpoint cannot run on inputs=: pass its model, or a trace")
 
     def run(values: Mapping[str, Array]) -> Trace:
-        with warnings.catch_warnings(action="ignore", category=VitalsWarning):
+        with warnings_ignored(VitalsWarning):
             return _trace_on(inputs, assign(values), model, calibrate=False)
 
     try:

@@ -1,6 +1,7 @@
 """Wiring mistakes that an ordinary watched run shows, and loops without an optimizer."""
 
 import copy
+import itertools
 
 import pytest
 import torch
@@ -203,6 +204,19 @@ def test_repeated_batches(tmp_path):
         "worker" in found(tmp_path / "w", mlp(), batch=workers.__next__)["repeated_batch"].message
     )
     assert not found(tmp_path / "full", mlp(), batch=lambda: (X.clone(), Y))
+
+
+def test_micro_batches_that_come_again_on_each_step(tmp_path):
+    loader = DataLoader(TensorDataset(X, Y), 32)
+
+    def accumulated(model, batches):
+        (classify(model, next(batches)) / 2).backward()
+        return classify(model, next(batches)) / 2
+
+    again = found(tmp_path / "again", mlp(), accumulated, lambda: iter(loader))
+    assert "same 64 examples, of 1,797" in again["repeated_batch"].message
+    epochs = itertools.cycle(itertools.islice(loader, 3))
+    assert not found(tmp_path / "epochs", mlp(), accumulated, lambda: epochs)
 
 
 def test_the_graph_gives_parallel_branches_and_the_loss(tmp_path):

@@ -265,7 +265,7 @@ def test_a_loss_that_shuffling_lowers_has_no_such_control(tmp_path):
     with gv.Monitor(logged(tmp_path, loss=falling(300)), diagnose=False) as monitor:
         monitor.note("fact", {"control": {"loss": 0.15, "shuffled": 0.02}}, 200)
     evidence = Evidence(gv.load(tmp_path))
-    assert not doubt(evidence) and "shuffled" not in evidence.learnt
+    assert not doubt(evidence) and "Shuffling" not in evidence.learnt
 
 
 @pytest.mark.parametrize(("rise", "wrong"), [(1e-4, False), (0.05, True)])

@@ -13,6 +13,7 @@ from gradvitals.tracking.diagnosis.finding import Finding, Severity
 from gradvitals.tracking.diagnosis.mistakes import is_users
 from gradvitals.tracking.diagnosis.scales import CLEAR, EQUAL, FAR, LITTLE, LONG
 from gradvitals.tracking.records import MODEL
+from gradvitals.tracking.run import EMPTY
 
 _CAUSAL = 0.55  # a causal mask lowers the entropy of equal weights by 0.6 to 1
 EXPERIMENTS = (
@@ -337,14 +338,17 @@ def repeated_batch(evidence: Evidence, *, times: float = 4) -> Finding | None:
             "Shard an IterableDataset by get_worker_info(), and seed each worker differently.",
             {"repeats": repeats},
         )
-    if repeats < passes or dataset == facts["examples"]:
+    cycle = facts.get("cycle", int(repeats == passes))
+    # A step may hold several passes. A cycle of several steps is an epoch.
+    is_epoch = cycle > 1 and len(set(evidence.run.digests().get("batch", EMPTY).values[:2])) != 1
+    if not cycle or is_epoch or 0 < (dataset or 0) <= facts["examples"]:
         return None
     sure = dataset >= times * facts["examples"] if dataset else facts["copied"] and facts["tokens"]
     return _repeated(
         step,
         # A script may overfit one batch first, to see that it can.
         "warning" if sure and evidence.is_last else "info",
-        f"The first {passes} forward passes all got the same {facts['examples']} examples"
+        f"The first {passes} forward passes got only the same {facts['examples']} examples"
         + (f", of {dataset:,}." if dataset else ".")
         + " That is right for full-batch training." * (not sure),
         evidence.advice(
