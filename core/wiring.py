@@ -174,6 +174,18 @@ def targets_of(predictions: Array, gradient: Array) -> Targets:
     return Targets(counted, classes.astype(np.int64), logits, other, mean, simplex)
 
 
+def placed_labels(labels: Array, gradient: Array) -> Targets:
+    """The targets of hidden states. A loss has labels for all, or for those with a gradient."""
+    counted = on_host(backend_of(gradient).xp.any(gradient != 0, axis=-1))
+    classes: Array = None
+    if labels.size == counted.size:
+        classes = labels.reshape(counted.shape).astype(np.int64)
+    elif labels.size == counted.sum():
+        classes = np.zeros(counted.shape, np.int64)
+        classes[counted] = labels.reshape(-1)
+    return Targets(counted, classes, False, None, math.nan, False)
+
+
 def _blocks(shape: Sequence[int], most: int = 1 << 18) -> Iterator[tuple[slice, ...]]:
     """Slices of all axes but the last, each of about `most` values."""
     inner = math.prod(shape[1:])

@@ -54,6 +54,7 @@ _NAMES: dict[Kind, str] = {
 _KINDS = {name: kind for kind, names in _NAMES.items() for name in names.split()}
 _WHOLE = ("_one_hot", "take_along_axis", "relu", "softplus", "log_sigmoid")
 """The functions of JAX's own that count as one operation."""
+_OPERANDS = {"take_along_axis": 2, "_uniform": 3}
 
 
 @dataclasses.dataclass(eq=False, repr=False, slots=True)
@@ -271,7 +272,9 @@ def _name(equation: Any) -> str:
     if not isinstance(flow, _compat.Subcall):
         return str(equation.primitive.name)
     inner = _compat.closed(flow.body).jaxpr.eqns if flow.has_custom_derivative else []
-    return _compat.function_name(inner[0] if len(inner) == 1 else equation)
+    name = _compat.function_name(inner[0] if len(inner) == 1 else equation)
+    # JAX moves the constant part of a function out of a loop, under the same name.
+    return name if len(equation.invars) >= _OPERANDS.get(name, 1) else "part"
 
 
 @functools.cache

@@ -110,6 +110,21 @@ def custom_function(node: Any) -> type | None:
     return getattr(node, "_forward_cls", None)
 
 
+@_needed_for("replaying a custom autograd function")
+def routing_custom_functions(wrapper: Any) -> contextlib.AbstractContextManager[Any]:
+    """Route `cls.apply(*args)` to `wrapper(apply, cls, *args)`, even where it was bound before."""
+    base: Any = torch.autograd.function._SingleLevelFunction
+
+    def apply(cls: Any, /, *args: Any, **kwargs: Any) -> Any:
+        return wrapper(super(base, cls).apply, cls, *args, **kwargs)
+
+    for function in (apply, wrapper):
+        never_compile(function, with_callees=False)
+    base.apply, undo = classmethod(apply), contextlib.ExitStack()
+    undo.callback(delattr, base, "apply")
+    return undo
+
+
 def is_compiled_node(node: Any) -> bool:
     """Whether a graph node runs the backward pass of a compiled graph."""
     return hasattr(custom_function(node), "_aot_id")

@@ -177,7 +177,26 @@ def draws_of_one_key(graph: Graph) -> tuple[Op, Op] | None:
 
 def body(graph: Graph[AnyOp]) -> set[AnyOp]:
     """The model proper: all that comes before its last weights. What follows is the loss."""
-    return upstream(filter(applies_weights, graph.live))
+    layers = [op for op in graph.live if applies_weights(op)]
+    last = [x for op in layers if labels_of(op) for x in op.inputs if x.trained]
+    return upstream([*last, *(op for op in layers if not labels_of(op))])
+
+
+def labels_of(op: AnyOp) -> AnyOp | None:
+    """The labels of an operation that may be a fused loss, which also applies the last layer."""
+    if op.kind not in ("loss", "opaque") or not applies_weights(op):
+        return None
+    labels = (x for x in op.inputs if x.dtype == "int" and x.origins == DATA and x.size > 1)
+    return next(labels, None) if any(x.is_activation for x in op.inputs) else None
+
+
+def fused_loss(graph: Graph) -> tuple[Op, Op] | None:
+    """The hidden states and the labels of a loss whose logits are never whole."""
+    for op, labels in ((op, x) for op in graph.live if (x := labels_of(op))):
+        if op not in body(graph):
+            hidden = next(x for x in op.inputs if x.is_activation)
+            return hidden.before(("view", "gather")), labels
+    return None
 
 
 def has_latent(graph: Graph) -> bool:

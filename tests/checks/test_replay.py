@@ -80,6 +80,74 @@ def test_a_step_that_was_not_all_seen(tmp_path):
     assert [f.kind for f in gv.check(model, points(), classify).problems] == ["examples_mixed"]
 
 
+KERNELS = """
+import torch
+
+class Scale(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, factor, counter):
+        out = torch.empty_like(x)
+        out.numpy()[:] = factor * x.numpy()
+        counter.numpy()[:] += 1
+        ctx.factor = factor
+        return out
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return ctx.factor * gradient, None, None
+
+class FusedLoss(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, hidden, weight, labels):
+        logs = torch.mm(hidden, weight.T, out=torch.empty(len(hidden), len(weight))).log_softmax(1)
+        ctx.save_for_backward(hidden, weight, logs.exp() - torch.eye(len(weight))[labels])
+        return -logs.gather(1, labels[:, None])[:, 0]
+
+    @staticmethod
+    def backward(ctx, gradient):
+        hidden, weight, slope = ctx.saved_tensors
+        return gradient[:, None] * slope @ weight, (gradient[:, None] * slope).T @ hidden, None
+
+scale, fused_loss = Scale.apply, FusedLoss.apply
+"""
+
+
+@pytest.mark.parametrize(
+    "sees, shift, expected", [(0, 1, []), (1, 1, ["future_leak"]), (0, 2, ["labels_misaligned"])]
+)
+def test_a_package_s_kernels_are_replayed_whole(tmp_path, sees, shift, expected):
+    exec(compile(KERNELS, "site-packages/kernels.py", "exec"), kernels := {"__name__": "kernels"})
+
+    class Fused(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.table, self.head = nn.Embedding(20, 16), nn.Linear(16, 20, bias=False)
+            self.counter = nn.Buffer(torch.zeros(1))
+
+        def forward(self, ids):
+            x = kernels["scale"](self.table(ids), 0.5, self.counter)
+            x = (x + x.roll(-sees, 1) + x.cumsum(1)).tanh()
+            kept = torch.arange(12).expand_as(ids) < 12 - shift
+            labels = ids.roll(-shift, 1)[kept]
+            return kernels["fused_loss"](x[kept], self.head.weight, labels).mean()
+
+    model = Fused()
+    optimizer = torch.optim.Adam(model.parameters(), 0.03)
+    with gv.watch(model, optimizer, tmp_path, check=True, diagnose=False):
+        for _ in range(20):
+            optimizer.zero_grad()
+            model(
+                (torch.randint(20, (8, 1)) + torch.randint(1, 3, (8, 12)).cumsum(1)) % 20
+            ).backward()
+            optimizer.step()
+    found = gv.diagnose(tmp_path)
+    assert [f.kind for f in found.problems] == expected and model.counter == 20
+    assert "examples_mixed" in found.passed
+    controls = [e.data["control"] for e in gv.load(tmp_path).events("fact") if "control" in e.data]
+    assert controls[-1]["shuffled"] > 1.2 * controls[-1]["loss"]
+    assert "apply" not in vars(torch.autograd.Function.__base__)
+
+
 def test_an_operator_of_the_user_s_is_not_replayed(tmp_path):
     calls = []
 

@@ -387,3 +387,15 @@ def test_a_summary_token_that_attends_along_the_batch_of_a_series():
     layers = nn.TransformerEncoderLayer(8, 2, 8, 0.0), Apply(lambda x: x[:, 0]), nn.Linear(8, 3)
     batch = torch.randn(6, 5, 8), torch.arange(6) % 3
     assert kinds(nn.Sequential(summary, *layers), batch, classify)[0] == "examples_mixed"
+
+
+@pytest.mark.parametrize("made_with, expected", [(0.1, []), (0.0, ["not_updated"])])
+def test_a_warm_up_by_hand_may_begin_at_zero(made_with, expected):
+    optimizer = torch.optim.SGD((model := mlp()).parameters(), made_with)
+    optimizer.param_groups[0]["lr"] = 0.0
+    assert [f.kind for f in gv.check(model, points(), classify, optimizer).problems] == expected
+
+
+def test_an_einsum_of_one_array_is_no_product():
+    model = mlp(Apply(lambda x: torch.einsum("bd->bd", x)))
+    assert gv.check(model, points(), classify).healthy

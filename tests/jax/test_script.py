@@ -781,6 +781,19 @@ def test_a_plain_function_on_padded_text_has_its_own_lines_and_is_not_cut_short(
     assert "softmax_cross_entropy" in found.where[0]
 
 
+def test_a_loop_that_makes_one_hot_vectors_and_draws(run):
+    source = """
+    def loss(w, x):
+        def turn(h, _):
+            noise = jax.random.uniform(jax.random.key(0), h.shape, maxval=h.max())
+            return jnp.tanh(h @ w + jax.nn.one_hot(h.argmax(1), len(w)) + noise), None
+        return jax.lax.scan(turn, x, None, 3)[0].mean()
+    jax.jit(lambda w, x: w - jax.grad(loss)(w, x))(jnp.eye(x.shape[1]), x)
+    """
+    _, runs, advice = run(source)
+    assert len(runs) == 1 and not advice
+
+
 def test_the_input_of_a_plain_function_is_recorded(run):
     source = """
     step = jax.jit(lambda p, x: jax.tree.map(lambda w, g: w - 1e-6 * g, p, jax.grad(loss_fn)(p, x)))

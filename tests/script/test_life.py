@@ -742,6 +742,13 @@ def kept(model, x=HELD_X, y=HELD_Y):
     return model.last_loss
 
 
+def running_total(model):
+    total = 0
+    for x, y in zip(HELD_X.split(100)[:3], HELD_Y.split(100), strict=False):
+        total += model(x, y)[1].detach()
+    return total.item() / 3
+
+
 def only_accuracy(model):
     accuracy(model)
     return F.cross_entropy(copy.deepcopy(model)(HELD_X), HELD_Y).item()
@@ -753,6 +760,7 @@ def only_accuracy(model):
         (nn.Sequential, None, summed),
         (nn.Sequential, lambda *given: squared(*given) / 4, lambda model: by_hand(model) / 4),
         (OwnLoss, lambda model, x, y: model(x, y)[1], two_splits),
+        (OwnLoss, lambda model, x, y: model(x, y)[1], running_total),
         (KeepsItsLoss, kept, lambda model: kept(model).item()),
         (nn.Sequential, None, only_accuracy),
         (nn.Sequential, cosine, lambda model: cosine(model, HELD_X, HELD_Y).item()),

@@ -99,7 +99,9 @@ class Experiment:
             x, gradient = (
                 a if a is None else backend_of(a).xp.moveaxis(a, 1, -1) for a in (x, gradient)
             )
-        if x is not None and gradient is not None and not backend_of(x).is_complex(x):
+        if gradient is not None and found.labels is not None:
+            targets = wiring.placed_labels(wiring.on_host(found.labels), gradient)
+        elif x is not None and gradient is not None and not backend_of(x).is_complex(x):
             targets = wiring.targets_of(x, gradient)
         return Result(
             found.loss,

@@ -66,6 +66,8 @@ class Pass:
     """Its operations, if they can be seen."""
     names: Mapping[Op, str] = dataclasses.field(default_factory=dict)
     """For those of them that are arrays of the batch, their names among `Subject.inputs`."""
+    labels: Array | None = None
+    """Those of a fused loss, whose hidden states then stand for the `predictions`."""
 
 
 def input_name(path: str) -> str:

@@ -84,10 +84,8 @@ class TorchSubject:
             )
 
     def _with_optimizers(self) -> dict[str, Parameter]:
-        # A warm-up begins at a rate of zero, and keeps the real one as `initial_lr`.
-        groups = [group for each in self._optimizers for group in each.param_groups]
-        moving = [group for group in groups if group.get("initial_lr", group.get("lr")) != 0]
-        optimized = {id(p) for group in moving for p in group["params"]}
+        groups = [pair for each in self._optimizers for pair in _rates(each)]
+        optimized = {id(p) for group, rate in groups if rate != 0 for p in group["params"]}
         return {
             name: p._replace(optimized=id(self._real[name]) in optimized if groups else None)
             for name, p in self._recorded.parameters.items()
@@ -216,8 +214,8 @@ class TorchSubject:
         memo: dict[int, Any] = {id(self._real[name]): p for name, p in params.items()}
         memo[id(optimizer.state)] = collections.defaultdict(dict)
         copied = copy.deepcopy(optimizer, memo)
-        for group in copied.param_groups:
-            group["lr"] = group.get("initial_lr", group.get("lr"))
+        for group, rate in _rates(copied):
+            group["lr"] = rate
         return copied
 
     @contextlib.contextmanager
@@ -264,6 +262,15 @@ def _without_cudnn_rnns(model: nn.Module) -> Iterator[None]:
         yield
     finally:
         cudnn.enabled = enabled
+
+
+def _rates(optimizer: Optimizer) -> list[tuple[dict[str, Any], Any]]:
+    """Each group with its rate after a warm-up, which begins at zero."""
+    groups = optimizer.param_groups
+    rates = [group.get("initial_lr", group.get("lr")) for group in groups]
+    # One that is written by hand leaves only the rate that the optimizer was made with.
+    rates = rates if any(rates) else [optimizer.defaults.get("lr")] * len(groups)
+    return list(zip(groups, rates, strict=True))
 
 
 def _as_optimizers(given: Any) -> list[Optimizer]:

@@ -11,6 +11,7 @@ from torch import Tensor
 from gradvitals.adapters.torch.record.kinds import argument, name_of
 from gradvitals.adapters.torch.record.tape import Edit, Mark, Tape
 from gradvitals.core.graph.links import Links, Site, is_classification, unregistered
+from gradvitals.core.graph.losses import fused_loss
 from gradvitals.core.graph.ops import Graph, Op
 from gradvitals.core.wiring import sketch
 from gradvitals.tracking.checks.subject import LOCATING_WIDTH, Pass, Trial
@@ -35,23 +36,23 @@ class Reading:
     ) -> None:
         self.graph, self.tape = graph, tape
         marks = [mark for mark in tape.marks if mark.scope.name is not None]
-        self.predictions = _predictions(graph, marks, [op for op in stated if op.trained])
+        fused, stated = fused_loss(graph), [op for op in stated if op.trained]
+        self.predictions = fused[0] if fused else _predictions(graph, marks, stated)
+        self._labels = fused[1] if fused else None
         self.links = Links(graph, self.predictions, lengths)
         self.sites = self.links.sites + [
             Site("unregistered", op.module, op.source, str(op.shape)) for op in unregistered(graph)
         ]
         self.called = list(dict.fromkeys(mark.scope.name or "" for mark in marks))
         self._inputs = next((m.ops for m in marks if m.entering and m.scope.name == ""), None)
+        ids = (op.inputs[-1] for op in self.links.lookups)
+        self._copied = {*ids, *(self._inputs or ()), *filter(None, [self._labels])}
         # A change that arrives at a module was made by its caller's own code.
         owned = [(m.scope.caller if m.entering else m.scope, _floats(m.ops)) for m in marks]
         self._layers = [(s.name, ops[0]) for s, ops in owned if ops and s and s.name is not None]
 
     def wanted(self, trial: Trial) -> set[Op]:
-        found = {
-            self.graph.loss,
-            *(op.inputs[-1] for op in self.links.lookups),
-            *(self._inputs or ()),
-        }
+        found = {self.graph.loss, *self._copied}
         found.update(op for _, op in self._layers if trial.outputs)
         return found | {self.predictions or self.graph.loss}
 
@@ -63,12 +64,11 @@ class Reading:
         """
         found, kept = Pass(0.0, sites=self.sites, graph=self.graph), dict[Op, Any]()
         layers, sketches = {op for _, op in self._layers if trial.outputs}, dict[Op, Any]()
-        copied = {*(op.inputs[-1] for op in self.links.lookups), *(self._inputs or ())}
         ends: list[Tensor] = []
         for op, x in made:
             if op in layers and x.layout is torch.strided:
                 sketches[op] = sketch(x.detach(), LOCATING_WIDTH)
-            if op in copied:
+            if op in self._copied:
                 kept[op] = x.detach().to_dense().clone()
             if op is self.predictions:
                 # The hook holds the pass, which therefore must not hold the hooked tensor.
@@ -79,6 +79,7 @@ class Reading:
                 loss = x
         found.loss = float(loss.detach())
         found.lookups = [kept[op.inputs[-1]] for op in self.links.lookups]
+        found.labels = self._labels and kept[self._labels]
         found.model_inputs = None if self._inputs is None else [kept[op] for op in self._inputs]
         found.outputs = [(name, sketches[op]) for name, op in self._layers if op in sketches]
         return found, [loss, *ends]

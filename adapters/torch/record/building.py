@@ -146,6 +146,24 @@ class Builder:
             for op in results:
                 self._seen(op, values)
 
+    def add_whole(self, name: str, function: Any, args: Any, kwargs: Any, result: Any) -> None:
+        """Add a call whose operations cannot be seen, and that changes none of its arguments."""
+        given, made = flat_tensors(args, kwargs), flat_tensors((result,))
+        operands = [self.op_of(x) for x in given]
+        results = self._results(name, kinds.Meaning("opaque", given), made, has_gradient(), 0)
+        if self.tape is not None:
+            self.tape.add(function, args, kwargs, operands, results, False, has_gradient())
+        for x, op in zip(made, results, strict=True):
+            self.link(x, op)
+
+    def remove_since(self, count: int) -> None:
+        """Take back the operations after the first few. The inputs stay."""
+        later = self.ops[count:]
+        self.ops[count:] = [op for op in later if self.tape and op in self.tape.inputs]
+        for op in later:
+            for x in op.inputs:
+                x.users.remove(op)
+
     def _add_without_results(
         self, function: Any, args: Any, kwargs: Any, result: Any, given: list[Tensor]
     ) -> None:
@@ -197,6 +215,11 @@ class Builder:
 
     def _line(self) -> lines.Line | None:
         return lines.running_line(self.caller if self.scope else None) if self._with_lines else None
+
+
+def has_gradient() -> bool:
+    """Inside a custom autograd function, as in checkpointing, the gradient is only put off."""
+    return torch.is_grad_enabled() or _compat.in_custom_function()
 
 
 def _is_custom(x: Tensor, op: Op) -> bool:

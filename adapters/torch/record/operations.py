@@ -9,8 +9,8 @@ import torch
 from torch import Tensor, nn
 
 from gradvitals.adapters.torch import _compat
-from gradvitals.adapters.torch.record import lines
-from gradvitals.adapters.torch.record.building import Builder, Seen
+from gradvitals.adapters.torch.record import functions, lines
+from gradvitals.adapters.torch.record.building import Builder, Seen, has_gradient
 from gradvitals.adapters.torch.record.calls import Call
 from gradvitals.adapters.torch.record.following import Follower
 from gradvitals.adapters.torch.record.tape import Tape, flat_tensors
@@ -40,9 +40,12 @@ class Record(Builder, Follower):
         self.has_compiled_parts = self._in_function = self._interpreting = False
         # Not bound, since a cycle would keep the weights and the tape until Python's next sweep.
         self._add_safely, self._before_safely = safely(type(self).add_call), safely(Record._before)
+        if tape is not None:
+            functions.follow(self, safely)
 
     def close(self) -> None:
         super().close()
+        functions.forget(self)
         self._seen = None
 
     @property
@@ -147,11 +150,6 @@ def outputs_of(output: Any) -> list[Tensor]:
     if isinstance(output, Mapping) and "logits" in output:
         output = output["logits"]
     return [x for _, x in tensors_with_path(getattr(output, "logits", output), max_depth=3)]
-
-
-def has_gradient() -> bool:
-    """Inside a custom autograd function, as in checkpointing, the gradient is only put off."""
-    return torch.is_grad_enabled() or _compat.in_custom_function()
 
 
 @functools.cache

@@ -13,8 +13,9 @@ from torch import Tensor, nn
 from gradvitals.adapters.torch import _compat
 from gradvitals.adapters.torch.backward_calls import BackwardListener
 from gradvitals.adapters.torch.record import graphs
+from gradvitals.adapters.torch.record.building import has_gradient
 from gradvitals.adapters.torch.record.calls import Call, Listener
-from gradvitals.adapters.torch.record.operations import Record, has_gradient
+from gradvitals.adapters.torch.record.operations import Record
 
 _MOST_OPS = 20_000
 """A longer record is not continued by another call of a model, as in a rollout."""

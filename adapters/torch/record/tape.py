@@ -84,6 +84,8 @@ class Tape:
         self.dtypes: set[torch.dtype] = set()
         self.obstacle = ""
         """Why it cannot be replayed, if that is known."""
+        self.raw_accesses = 0
+        """How often the program has taken a tensor's memory, or written to it with `out`."""
         self.has_hooks = False
         """Whether the program has put a hook on a tensor, which a replay leaves out."""
         self._edits, self._make_call, self._all_reads = edits or {}, make_call, all_reads
@@ -127,6 +129,7 @@ class Tape:
     def call(self, function: Any, args: Any, kwargs: Any) -> Any:
         """Make a call of the user's."""
         generator = kwargs.get("generator")
+        self.raw_accesses += "out" in kwargs or name_of(function) in ("data_ptr", "numpy")
         self._keywords = kwargs | {"generator": generator.clone_state()} if generator else None
         result = self._make_call(function, *args, **kwargs)
         edit = self._edits.get(len(self.steps))

@@ -43,7 +43,7 @@ class Scoring(Record):
         self._numbers: dict[int, Tensor] = {}
         self._forms, self._logits = Forms(), dict[Op, Tensor | None]()
         self._depths: dict[Op, float] = {}
-        """For each number, how much of the loss has been taken on the way to it."""
+        """For each array, how much of the loss has been taken on the way to it."""
         self._alive, self._thread = list[weakref.ref[Tensor]](), threading.get_ident()
 
     def enter(
@@ -66,6 +66,7 @@ class Scoring(Record):
         if op not in forms:
             self.closed |= len(self.ops) > _MOST_OPS
             return
+        self._depths[op] = max((self._depths.get(each, -1) for each in op.inputs), default=-1)
         self._alive.append(weakref.ref(x, self._freed))
         # Of the numbers that a model returns, the first is its loss.
         if is_number and (op.name or not self.scores):
@@ -83,7 +84,7 @@ class Scoring(Record):
         # A cross-entropy's sum can be averaged over the targets that it has not ignored.
         is_counted = value.is_vague and op.kind == "loss"
         match = self._known.match(value.averaged() if is_counted else value)
-        earlier = max((self._depths.get(each.before(), -1) for each in op.inputs), default=-1)
+        earlier = self._depths[op]
         self._depths[op] = max(earlier, match.depth if match else -1)
         if match and match.is_exact and match.depth > earlier:
             factor = match.factor * (1 if self._accumulates else match.rest)

@@ -81,9 +81,8 @@ def vanishing_gradient(
     progress, found = evidence.progress, []
     for profile in _gradients(evidence):
         first, now = profile.growth(np.s_[:FEW]), profile.growth(profile.samples.late)
-        if now >= (
-            min(factor, factor_if_slow) if progress.slow and len(profile.layers) > TREND else factor
-        ):
+        is_slow = progress.slow and len(profile.layers) > TREND and not _evened(evidence, profile)
+        if now >= (min(factor, factor_if_slow) if is_slow else factor):
             found.append((now, "is", profile))
         elif first >= factor and not (progress.fall > MASTERED and progress.fits):
             # Adam eventually recovers from a vanishing gradient, but only after many wasted steps.
@@ -104,6 +103,12 @@ def vanishing_gradient(
         {"factor": drop, "factor_per_layer": each, "layers": len(layers)},
         keys=profile.keys,
     )
+
+
+def _evened(evidence: Evidence, profile: _Profile) -> bool:
+    """Whether the optimizer gives the first layers updates of the same size as the last."""
+    updates = _profile(evidence, "update", profile.layers, evidence.layers.weight)
+    return len(updates.layers) > FEW and updates.growth(updates.samples.late) < CLEAR
 
 
 def exploding_gradient(

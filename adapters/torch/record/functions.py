@@ -1,0 +1,86 @@
+"""Keep a library's custom autograd function as one operation, where its own cannot be replayed.
+
+Such a function runs a kernel that no mode sees, as flash attention and fused losses do.
+"""
+
+import contextlib
+import functools
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gradvitals.adapters.torch import _compat
+from gradvitals.adapters.torch.record.building import Builder
+from gradvitals.adapters.torch.record.lines import is_users
+from gradvitals.adapters.torch.record.tape import flat_tensors
+from gradvitals.adapters.torch.tensors import map_tensors
+from gradvitals.core.graph.ops import WEIGHTS
+from gradvitals.tracking.checks.failures import as_user
+
+_VALUES = Tensor, type(None), bool, int, float, str, torch.dtype, torch.device
+_records = weakref.WeakKeyDictionary[Builder, Callable[..., Any]]()
+_routing = contextlib.ExitStack()
+
+
+def follow(record: Builder, safely: Callable[..., Any]) -> None:
+    """Show a record the functions that are applied while it is on the stack of modes."""
+    if not _records:
+        _routing.close()
+        _routing.enter_context(_compat.routing_custom_functions(_apply))
+    _records[record] = safely
+
+
+def forget(record: Builder) -> None:
+    if _records.pop(record, None) and not _records:
+        _routing.close()
+
+
+def _apply(apply: Any, cls: Any, /, *args: Any, **kwargs: Any) -> Any:
+    records = [mode for mode in _compat.function_modes() if mode in _records]
+    # An object among the arguments may hold state, which a replay would change.
+    if not records or is_users(cls.forward) or not _is_value((*args, *kwargs.values())):
+        return apply(*args, **kwargs)
+    with _compat.disable_torch_function():
+        ends = [(_records[x], _records[x](_begin)(x, cls, args, kwargs)) for x in records]
+    result = apply(*args, **kwargs)
+    with _compat.disable_torch_function():
+        for safely, end in ends:
+            if end is not None:
+                safely(end)(result)
+    return result
+
+
+def _begin(record: Builder, cls: Any, args: Any, kwargs: Any) -> Callable[[Any], None] | None:
+    """Gives what takes the call's result."""
+    tape, given = record.tape, flat_tensors(args, kwargs)
+    operands = list(map(record.op_of, given)) if record.concerns(given) else []
+    if tape is None or not any(op.origins & WEIGHTS for op in operands):
+        return None
+    ops, steps, obstacle, raw = len(record.ops), len(tape.steps), tape.obstacle, tape.raw_accesses
+
+    def end(result: Any) -> None:
+        made = [record.known(x) for x in flat_tensors((result,)) if x.is_floating_point()]
+        if tape.raw_accesses == raw and all(op and op.origins & WEIGHTS for op in made):
+            return
+        record.remove_since(ops)
+        tape.steps[steps:], tape.obstacle = [], obstacle
+        for x, op in zip(given, operands, strict=True):
+            record.link(x, op)
+        whole = functools.partial(_on_copies, cls.apply, [not op.is_weight for op in operands])
+        record.add_whole(cls.__name__, whole, args, kwargs, result)
+
+    return end
+
+
+def _on_copies(apply: Any, copied: Sequence[bool], /, *args: Any, **kwargs: Any) -> Any:
+    """A kernel may write to its arguments, as one that leaves its gradient in the logits does."""
+    flags = iter(copied)
+    args, kwargs = map_tensors(lambda x: x.clone() if next(flags) else x, (args, kwargs))
+    return as_user(apply, *args, **kwargs)
+
+
+def _is_value(x: Any) -> bool:
+    return isinstance(x, _VALUES) or (isinstance(x, tuple | list) and all(map(_is_value, x)))
