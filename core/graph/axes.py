@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 
 from gradvitals.core.graph.attention import attention_at, weighs_values
 from gradvitals.core.graph.layers import linear_layer
+from gradvitals.core.graph.losses import likelihoods
 from gradvitals.core.graph.ops import DATA, RANDOM, Graph, Op, from_product
 from gradvitals.core.graph.softmax import Softmax, softmaxes
 
@@ -57,6 +58,20 @@ def scrambles(op: Op) -> bool:
 def _attentions(graph: Graph) -> Iterator[Softmax]:
     found = (x for x in softmaxes(graph.live) if weighs_values(x))
     return (x for x in found if attention_at(x.reader, x.axis))
+
+
+def softmax_beside_classes(graph: Graph) -> tuple[Softmax, int] | None:
+    """A layer's log-softmax along the positions, with the number of classes that a loss picks from.
+
+    The scores of two sets' matches come from no layer, and may be normalised along either.
+    """
+    logs = {x.result: x for x in softmaxes(graph.live) if not x.weights and linear_layer(x.logits)}
+    for op, given, axis in likelihoods(graph):
+        if op.name != "kl_div" and (softmax := logs.get(given.before(("view",)))):
+            shape, classes = softmax.logits.shape, given.shape[axis]
+            if len(shape) > 2 and shape[-1] == classes != shape[softmax.axis]:
+                return softmax, classes
+    return None
 
 
 def softmax_beside_keys(graph: Graph) -> Softmax | None:

@@ -399,3 +399,20 @@ def test_a_warm_up_by_hand_may_begin_at_zero(made_with, expected):
 def test_an_einsum_of_one_array_is_no_product():
     model = mlp(Apply(lambda x: torch.einsum("bd->bd", x)))
     assert gv.check(model, points(), classify).healthy
+
+
+@pytest.mark.parametrize("axis", [1, 2])
+@pytest.mark.parametrize(
+    "pick",
+    [
+        lambda logs, y: F.nll_loss(logs.flatten(0, 1), y.flatten()),
+        lambda logs, y: F.nll_loss(logs.transpose(1, 2), y),
+        lambda logs, y: -logs.gather(2, y[..., None]).mean(),
+        lambda logs, y: -(logs * F.one_hot(y, 11)).sum(-1).mean(),
+    ],
+)
+def test_a_tagger_s_log_softmax_along_the_positions(pick, axis):
+    model = nn.Sequential(nn.Embedding(20, 16), nn.Tanh(), nn.Linear(16, 11))
+    batch = torch.randint(20, (8, 6)), torch.randint(11, (8, 6))
+    found = gv.check(model, batch, lambda m, b: pick(m(b[0]).log_softmax(axis), b[1]))
+    assert [f.kind for f in found.problems] == ["wrong_axis"] * (axis == 1)

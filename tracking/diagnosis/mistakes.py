@@ -100,7 +100,7 @@ def constant_softmax(graph: Graph) -> Finding | None:
 
 
 def wrong_axis(graph: Graph) -> Finding | None:
-    """A reshape, attention, its softmax or a position encoding takes one axis for another."""
+    """A reshape, a softmax, attention or a position encoding takes one axis for another."""
     # What a library's own models do is by design.
     if op := next((x for x in graph.ops if axes.scrambles(x) and is_users(x.source)), None):
         message = (
@@ -115,6 +115,14 @@ def wrong_axis(graph: Graph) -> Finding | None:
             "is not that of the keys. So the weights of a query do not add up to 1."
         )
         advice = "Take the softmax along the keys, which are usually on the last axis."
+    elif (beside := axes.softmax_beside_classes(graph)) and is_users(beside[0].reader.source):
+        op, (softmax, classes) = beside[0].reader, beside
+        message = (
+            f"The log-softmax runs along axis {softmax.axis} of {softmax.logits.shape}, and the "
+            f"labels pick from the {classes} classes of the last. So their probabilities do not "
+            "add up to 1."
+        )
+        advice = "Take the log-softmax along the last axis."
     elif (across := axes.attention_across_heads(graph)) and is_users(across[0].source):
         op = across[0]
         message = (

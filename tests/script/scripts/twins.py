@@ -12,6 +12,7 @@ MISTAKES = {
     "no activation": "missing_activation",
     "last relu": "bounded_output",
     "softmax over the batch": "examples_mixed",
+    "softmax over the positions": "wrong_axis",
     "mean over the batch": "examples_mixed",
     "column of predictions": "loss_broadcast",
 }
@@ -24,6 +25,7 @@ def batch(seed):
 
 
 def forward(first, second, relu, x, mistake):
+    x = x.reshape(4, 4, -1) if mistake == "softmax over the positions" else x
     x = first(x) if mistake == "no activation" else relu(first(x))
     x = second(x - x.mean(0) if mistake == "mean over the batch" else x)
     return relu(x) if mistake == "last relu" else x
@@ -52,6 +54,8 @@ def torch_twin(mistake):
             return F.nll_loss(logits, labels)
         if mistake == "softmax over the batch":
             return F.nll_loss(logits.log_softmax(0), labels)
+        if mistake == "softmax over the positions":
+            return F.nll_loss(logits.log_softmax(1).flatten(0, 1), labels)
         return F.cross_entropy(logits, labels)
 
     def train(model, optimizer, log=print):
@@ -86,8 +90,8 @@ def jax_twin(mistake):
             logits = jax.nn.softmax(logits) * (labels >= 0)[:, None]
         if mistake == "logits as logs":
             return -(logits * jax.nn.one_hot(labels, 3)).sum(-1).mean()
-        if mistake == "softmax over the batch":
-            logs = jax.nn.log_softmax(logits, 0)
+        if mistake.startswith("softmax over the"):
+            logs = jax.nn.log_softmax(logits, logits.ndim - 2).reshape(-1, 3)
             return -jax.numpy.take_along_axis(logs, labels[:, None], 1).mean()
         return optax.softmax_cross_entropy_with_integer_labels(logits, labels).mean()
 

@@ -106,9 +106,9 @@ def vanishing_gradient(
 
 
 def _evened(evidence: Evidence, profile: _Profile) -> bool:
-    """Whether the optimizer gives the first layers updates of the same size as the last."""
+    """Whether the optimizer gives the first layers updates about as large as the last."""
     updates = _profile(evidence, "update", profile.layers, evidence.layers.weight)
-    return len(updates.layers) > FEW and updates.growth(updates.samples.late) < CLEAR
+    return len(updates.layers) > FEW and updates.growth(updates.samples.late) < FAR
 
 
 def exploding_gradient(
