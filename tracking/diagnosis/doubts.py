@@ -6,7 +6,7 @@ from gradvitals.tracking.diagnosis import trends
 from gradvitals.tracking.diagnosis.controls import Control
 from gradvitals.tracking.diagnosis.evidence import Evidence
 from gradvitals.tracking.diagnosis.held_out import setback
-from gradvitals.tracking.diagnosis.scales import LEARNT, LITTLE, LONG, NEAR, RECENT, SHORT
+from gradvitals.tracking.diagnosis.scales import EQUAL, LEARNT, LITTLE, LONG, NEAR, RECENT, SHORT
 
 
 def doubt(evidence: Evidence) -> str:
@@ -25,6 +25,10 @@ def doubt(evidence: Evidence) -> str:
         return f"{worse}. Unless it is meant to be harder, check its weights and its data"
     if progress.steps < LONG:
         is_flat = progress.fall <= NEAR and not (evidence.falls or progress.thriving)
+        # Learning how common each class is lowers the loss too.
+        is_blind = any(abs(x.rise(x.shuffled)) < EQUAL for x in evidence.controls.all[-1:])
+        if is_blind and not (is_flat or progress.fits):
+            return "the run is too short to show that the model learns from its inputs"
         return "the run is too short to show a fall of its loss" * is_flat
     if control is not None and _uses_little(evidence, control):
         return (

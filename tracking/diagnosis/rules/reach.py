@@ -5,6 +5,7 @@ import itertools
 import numpy as np
 
 from gradvitals.core.backend import Array
+from gradvitals.core.errors import listed
 from gradvitals.core.graph.losses import PAIRWISE
 from gradvitals.core.names import is_bias, layer_of
 from gradvitals.tracking.diagnosis import trends
@@ -56,14 +57,16 @@ def no_gradient(evidence: Evidence, *, samples: float = 5) -> Finding | None:
     routed = (absent[:-1] & ~absent[1:]).any() and not evidence.progress.stalled
     routed |= all(map(evidence.layers.is_expert, layers)) and _some_expert_trains(evidence, layers)
     # Libraries' models have parts that some tasks leave unused.
-    spare = outside and all("pooler" in layer or "mask_token" in layer for layer in layers)
+    spare = outside and all("pooler" in names[i] or "mask_token" in names[i] for i in lost)
     fed = np.flatnonzero(~cut[:, lost].all(axis=1))
+    shown = listed((names[i] for i in lost[::-1]), 2)
     return Finding(
         "no_gradient",
         tuple(layers),
         steps[fed[-1] + 1 if len(fed) else 0],
         "info" if routed or spare else "warning",
-        f"{len(lost)} of {len(names)} parameter arrays are meant to train, but "
+        f"{len(lost)} of {len(names)} parameter arrays ({shown}) "
+        "are meant to train, but "
         + ("no gradient reaches them." if outside else "their gradient is exactly zero."),
         f"Look after {layers[0]} for a detach, no_grad, stop_gradient, rounding or an unused "
         "output. If it is not meant to train, freeze it.",
