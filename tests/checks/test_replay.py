@@ -108,16 +108,45 @@ class FusedLoss(torch.autograd.Function):
         hidden, weight, slope = ctx.saved_tensors
         return gradient[:, None] * slope @ weight, (gradient[:, None] * slope).T @ hidden, None
 
+class Pool(torch.autograd.Function):
+    seen = set()
+
+    @staticmethod
+    def forward(ctx, x, offsets):
+        Pool.seen.add(tuple(offsets.numpy()))
+        return x * 2
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient * 2, None
+
 scale, fused_loss = Scale.apply, FusedLoss.apply
 """
+
+
+@pytest.fixture
+def kernels():
+    exec(compile(KERNELS, "site-packages/kernels.py", "exec"), names := {"__name__": "kernels"})
+    return names
+
+
+def test_a_kernel_gets_no_other_offsets(tmp_path, kernels):
+    class Packed(nn.Linear):
+        def forward(self, x, offsets):
+            return kernels["Pool"].apply(super().forward(x), offsets)
+
+    def loss(model, batch):
+        return F.cross_entropy(model(batch[0], batch[2]), batch[1])
+
+    batch = *points(), torch.tensor([0, 3, 5, 8])
+    found = watched(tmp_path, Packed(5, 3), loss, batch)
+    assert kernels["Pool"].seen == {(0, 3, 5, 8)} and "examples_mixed" in found.passed
 
 
 @pytest.mark.parametrize(
     "sees, shift, expected", [(0, 1, []), (1, 1, ["future_leak"]), (0, 2, ["labels_misaligned"])]
 )
-def test_a_package_s_kernels_are_replayed_whole(tmp_path, sees, shift, expected):
-    exec(compile(KERNELS, "site-packages/kernels.py", "exec"), kernels := {"__name__": "kernels"})
-
+def test_a_package_s_kernels_are_replayed_whole(tmp_path, kernels, sees, shift, expected):
     class Fused(nn.Module):
         def __init__(self):
             super().__init__()

@@ -15,9 +15,9 @@ from torch import Tensor
 from gradvitals.adapters.torch import _compat
 from gradvitals.adapters.torch.record.building import Builder
 from gradvitals.adapters.torch.record.lines import is_users
-from gradvitals.adapters.torch.record.tape import flat_tensors
+from gradvitals.adapters.torch.record.tape import Diverged, flat_tensors
 from gradvitals.adapters.torch.tensors import map_tensors
-from gradvitals.core.graph.ops import WEIGHTS
+from gradvitals.core.graph.ops import DATA, WEIGHTS, Op
 from gradvitals.tracking.checks.failures import as_user
 
 _VALUES = Tensor, type(None), bool, int, float, str, torch.dtype, torch.device
@@ -69,16 +69,33 @@ def _begin(record: Builder, cls: Any, args: Any, kwargs: Any) -> Callable[[Any],
         tape.steps[steps:], tape.obstacle = [], obstacle
         for x, op in zip(given, operands, strict=True):
             record.link(x, op)
-        whole = functools.partial(_on_copies, cls.apply, [not op.is_weight for op in operands])
+        ways = [_guard(cls.__name__, op, x) for op, x in zip(operands, given, strict=True)]
+        whole = functools.partial(_guarded, cls.apply, ways)
         record.add_whole(cls.__name__, whole, args, kwargs, result)
 
     return end
 
 
-def _on_copies(apply: Any, copied: Sequence[bool], /, *args: Any, **kwargs: Any) -> Any:
-    """A kernel may write to its arguments, as one that leaves its gradient in the logits does."""
-    flags = iter(copied)
-    args, kwargs = map_tensors(lambda x: x.clone() if next(flags) else x, (args, kwargs))
+def _guard(name: str, op: Op, recorded: Tensor) -> Callable[[Tensor], Tensor]:
+    """What a replay does to an argument. A kernel may write to it, and checks no index."""
+    if op.dtype != "int" or op.origins != DATA or not op.size:
+        return (lambda x: x) if op.is_weight else torch.clone
+    known = recorded.flatten().clone()
+
+    def checked(x: Tensor) -> Tensor:
+        # Values that rise may be the offsets of sequences, and cannot be put in another order.
+        are_offsets = (known.diff() >= 0).all()
+        fits = ((x >= 0) & (x <= known.max())) | torch.isin(x, known)
+        if not (torch.equal(x.flatten(), known) if are_offsets else fits.all()):
+            raise Diverged(name)
+        return x.clone()
+
+    return checked
+
+
+def _guarded(apply: Any, ways: Sequence[Any], /, *args: Any, **kwargs: Any) -> Any:
+    each = iter(ways)
+    args, kwargs = map_tensors(lambda x: next(each)(x), (args, kwargs))
     return as_user(apply, *args, **kwargs)
 
 
