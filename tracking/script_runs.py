@@ -222,7 +222,9 @@ class ScriptRuns:
 
     def _unique(self, name: str) -> str:
         numbered = (f"{name}-{number}" for number in itertools.count(2))
-        return next(n for n in itertools.chain([name], numbered) if n not in self.names.values())
+        # A file system may ignore the case of letters.
+        taken = {other.casefold() for other in self.names.values() if other}
+        return next(n for n in itertools.chain([name], numbered) if n.casefold() not in taken)
 
 
 def _amend(folder: Path, later: Ending, only_unclosed: bool = False) -> bool:

@@ -59,6 +59,18 @@ def test_a_replay_follows_writes_checkpoints_and_random_numbers(tmp_path, mix):
     assert [(f.kind, f.where) for f in found.problems] == [("examples_mixed", ("1",))]
 
 
+def test_labels_that_are_filled_anew_after_the_critic_s_step(tmp_path):
+    maker, critic = mlp(), nn.Linear(3, 1)
+    optimizer = torch.optim.SGD(maker.parameters(), 0.1)
+    with gv.watch(maker, optimizer, tmp_path, check=True, diagnose=False):
+        made, labels = maker(points()[0]), torch.zeros(8, 1)
+        F.binary_cross_entropy_with_logits(critic(made.detach()), labels).backward()
+        labels.fill_(1)
+        F.binary_cross_entropy_with_logits(critic(made), labels).backward()
+        optimizer.step()
+    assert "examples_mixed" in gv.diagnose(tmp_path).passed
+
+
 class Hidden(torch.autograd.Function):
     """As a kernel of another package, it writes where no mode sees it."""
 

@@ -69,7 +69,7 @@ def _reach_of_example(experiment: Experiment, layout: Layout) -> Reach | None:
         experiment.require_predictions()
         if any(effect.predictions for effect in experiment.effects.values()):
             raise MissingData("the model regroups the examples, as when pairs share one batch")
-        raise Obstacle("no input reaches the predictions")
+        raise Obstacle("no input that can be varied reaches the predictions")
     for example in (0, count - 1):
         others = np.arange(count) != example
         trial = layout.disturbing(*((source, ~others) for source in layout.sources))

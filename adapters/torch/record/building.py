@@ -60,6 +60,18 @@ class Builder:
         """From now on `x` is the result of this operation."""
         self._made[id(x)] = weakref.ref(x), op
 
+    def versions(self) -> set[tuple[int, int]]:
+        """The ids of the known tensors that do not train, each with a count of the writes to it."""
+        known = (made() for made, op in self._made.values() if not op.trained)
+        with _compat.disable_torch_function():
+            counted = [x for x in known if x is not None and not x.is_inference()]
+            return set(_compat.versions(counted))
+
+    def forget_changed(self, versions: set[tuple[int, int]]) -> None:
+        """What was written to while the record was off is a new input, as a GAN's labels are."""
+        for key, _ in self.versions() - versions:
+            del self._made[key]
+
     def op_of(self, x: Tensor, name: str = "") -> Op:
         """The operation that made a tensor. One that was not seen being made becomes an input."""
         op = self.known(x)

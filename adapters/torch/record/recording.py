@@ -23,8 +23,8 @@ _MOST_OPS = 20_000
 
 class _Thread(threading.local):
     record: Record | None = None
-    waiting = False
-    """Whether the record is off until the next call of a module."""
+    waiting: set[tuple[int, int]] | None = None
+    """If the record is off until the next call of a module: its `versions`."""
 
 
 class Recording(abc.ABC):
@@ -84,7 +84,7 @@ class Recording(abc.ABC):
         """Begin a record on this thread, unless it has one."""
         thread = self._thread
         if thread.record is None and not _compat.in_backward():
-            thread.record, thread.waiting = self.new_record(), False
+            thread.record, thread.waiting = self.new_record(), None
             if thread.record is not None:
                 self._records.append(thread.record)
                 thread.record.activate(True)
@@ -105,8 +105,9 @@ class Recording(abc.ABC):
         if record is not None and not record.depth and not compiled:
             if len(record.ops) > _MOST_OPS:
                 self.end(record)
-            elif thread.waiting and not _compat.in_backward():
-                thread.waiting = False
+            elif thread.waiting is not None and not _compat.in_backward():
+                record.forget_changed(thread.waiting)
+                thread.waiting = None
                 record.activate(True)
         if begins := name is not None and thread.record is None:
             self.begin()
@@ -158,7 +159,7 @@ class Recording(abc.ABC):
             self.end(record, roots[0])
         else:
             # It trains another model, as a critic. Ours may be trained on the same outputs later.
-            self._thread.waiting = True
+            self._thread.waiting = self.safely(record.versions)() or set()
 
     def _trains(self, record: Record, loss: Tensor) -> bool:
         live = record.graph(loss).live
