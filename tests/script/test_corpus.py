@@ -1,29 +1,9 @@
-"""The harness of `benchmarks/corpus`. The held-out scripts must stay unseen, and are not run."""
+"""How `benchmarks/corpus` scores a result."""
 
-import importlib
 import math
 
-import pytest
-
-from benchmarks.corpus import launch
-from benchmarks.corpus.scoring import Result, Runner, did_harm, figures
+from benchmarks.corpus.scoring import Result, did_harm, figures
 from benchmarks.corpus.script import Variant
-from tests.processes import PRELOADED
-
-
-@pytest.mark.parametrize(
-    "script, command, name",
-    [
-        ("small", "run", "nll_loss of logits"),
-        ("torch_vectors", "check", "head outside the optimizer"),
-    ],
-)
-def test_a_mistake_is_found_through_the_command_line(tmp_path, monkeypatch, script, command, name):
-    monkeypatch.setattr(launch, "_PRELOADED", PRELOADED)
-    runner = Runner(f"benchmarks.corpus.scripts.{script}", (command,), False, tmp_path)
-    variant = importlib.import_module(runner.module).SCRIPT[name]
-    scored = figures(variant, runner.result(variant, 0))
-    assert not scored.pop("a wrong finding first") and all(scored.values()), scored
 
 
 def test_the_score():

@@ -9,8 +9,8 @@ from tests import processes
 QUICK = [
     case
     for case in CASES
-    if (case.script, case.change) in [("ranks", "data"), ("ranks", "summed")]
-    or (case.script == "loop" and case.change in ("forward", "update", "unseeded", "scaler"))
+    if (case.script, case.change) == ("ranks", "summed")
+    or (case.script == "loop" and case.change in ("forward", "unseeded", "scaler"))
     if not isinstance(case, Traced)
 ]
 

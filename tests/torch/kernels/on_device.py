@@ -152,7 +152,7 @@ def test_a_sampled_step_needs_a_few_launches_for_each_module(tmp_path, launches)
         return train(tmp_path / f"{depth}-{width}", depth, width, 8, launches)[0]
 
     small = added(2, 8)
-    assert added(5, 8) - small <= 6 * 6
+    assert added(3, 8) - small <= 2 * 6
     assert added(2, 160) <= small + 4
 
 

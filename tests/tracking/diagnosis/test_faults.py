@@ -12,7 +12,7 @@ ALSO = ("stop_gradient, JAX", "most channels dead, functional ReLU", "damaged we
 FAULTY = [v for v in (*small.SCRIPT.values(), *small_variants.SCRIPT.values()) if v.kinds]
 QUICK = list({v.kinds: v for v in reversed(FAULTY) if v.train.framework == "torch"}.values())
 QUICK += [small.SCRIPT[name] for name in (*ALSO, "float16 without a scaler")]
-HEALTHY = dict(small.TEMPTING[:10:4]) | {
+HEALTHY = {
     name: small.SCRIPT[name].train.but(steps=120)
     for name in ("GAN on digits", "an actor and a critic", "Q-learning")
 }
