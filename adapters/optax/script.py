@@ -111,7 +111,8 @@ class Optimizers(contextlib.ExitStack):
 
 
 def _trains(state: Any) -> bool:
-    """Whether this is an optimizer's state, and not a lone clipper's or an average's."""
-    if state is None or isinstance(state, optax.EmptyState | optax.EmaState):
+    """Whether this is an optimizer's state, and not a lone clipper's, average's or schedule's."""
+    others = optax.EmptyState, optax.EmaState, optax.contrib.ReduceLROnPlateauState
+    if state is None or isinstance(state, others):
         return False
     return not isinstance(state, ClipState) or bool(state.inner)

@@ -781,6 +781,57 @@ def test_a_plain_function_on_padded_text_has_its_own_lines_and_is_not_cut_short(
     assert "softmax_cross_entropy" in found.where[0]
 
 
+TRAINS = """
+    def stepper(tx):
+        @jax.jit
+        def step(params, state):
+            updates, state = tx.update(jax.grad(loss_fn)(params), state, params)
+            return optax.apply_updates(params, updates), state
+        return step
+    params = jax.tree.map(jnp.asarray, params)
+"""
+
+
+def test_an_attack_and_a_schedule_are_no_models(run):
+    source = """
+    tx, plateau = optax.sgd(0.1), optax.contrib.reduce_on_plateau()
+    step, state, rate = stepper(tx), tx.init(params), plateau.init(params)
+    attack = jax.jit(lambda p, x: x + 0.1 * jax.grad(loss_fn, 1)(p, x))
+    for _ in range(3):
+        params, state = step(params, state)
+        _, rate = plateau.update(params, rate, value=loss_fn(params, attack(params, x)))
+    """
+    _, runs, advice = run(TRAINS + source)
+    assert [len(each.steps()) for each in runs.values()] == [3] and not advice
+
+
+def test_optimizers_that_start_from_the_same_arrays(run):
+    source = """
+    every = [(stepper(tx), params, tx.init(params)) for tx in (optax.sgd(1e-5), optax.adam(1e-5))]
+    for _ in range(4):
+        every = [(step, *step(*given)) for step, *given in every]
+    """
+    assert [len(each.steps()) for each in run(TRAINS + source)[1].values()] == [4, 4]
+
+
+def test_untrained_weights_as_a_template_and_as_the_next_baseline(run):
+    source = """
+    first, score = params, jax.jit(lambda p, template, x: loss_fn(p, x))
+    for _ in range(2):
+        step, params, state = stepper(tx := optax.sgd(0.3)), first, tx.init(first)
+        score(params, first, -x)
+        for _ in range(12):
+            params, state = step(params, state)
+        losses.append(score(params, first, -x))
+    """
+    found, runs, _ = run(TRAINS + source)
+    for recorded, loss in zip(runs.values(), found["losses"], strict=True):
+        assert_series(recorded, "val_loss", [loss], [11])
+        facts = [event.data for event in recorded.events("fact")]
+        assert all(place["way"] for fact in facts for place in fact.get("last_weights", ()))
+        assert all(fact.get("eval_inputs", {}).get("is_own", True) for fact in facts)
+
+
 def test_a_loop_that_makes_one_hot_vectors_and_draws(run):
     source = """
     def loss(w, x):

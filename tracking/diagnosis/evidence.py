@@ -317,9 +317,11 @@ class Evidence:
             is_old = steps[-1] - evaluated > LITTLE * len(loss)
             when = f"of step {evaluated:,} was" if is_old else "is"
             text += f", and the validation loss {when} {held:.3g}"
-        if (control := self.controls.last) is not None and math.isfinite(control.shuffled):
-            text += f". Shuffling the targets of step {control.step:,} changed its loss by "
-            text += f"{control.rise(control.shuffled):+,.0%}"
+        control = self.controls.last
+        if control is not None and control.loss > 0 and math.isfinite(control.shuffled):
+            # The control replays one micro-batch, whose loss is on another scale than the step's.
+            text += f". Shuffling the targets of step {control.step:,} multiplied its loss by "
+            text += f"{control.shuffled / control.loss:.3g}"
         return f"{text}."
 
     @cached_property

@@ -4,7 +4,7 @@ import collections
 import dataclasses
 import math
 import weakref
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Collection, Hashable, Mapping, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -125,6 +125,11 @@ class Evaluations:
         """Forget the evaluation that is under way."""
         self._inputs, self._losses, self._accuracies, self.unset = {}, {}, {}, []
         self.weights = []
+
+    def discard_untrained(self, splits: Collection[Hashable]) -> None:
+        """Forget the inputs of these splits, and that the first weights were evaluated."""
+        self._inputs = {split: x for split, x in self._inputs.items() if split not in splits}
+        self.weights = [place for place in self.weights if place.way != 0]
 
     def finish(self, step: int, is_last: bool = False) -> None:
         """Store the evaluation that came after this step. That waits for the device."""

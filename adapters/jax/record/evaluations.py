@@ -144,6 +144,11 @@ class Evaluation:
         own = (x for x in draws if x.place and any(map(x.place.is_in, ("flax", "equinox"))))
         return list(dict.fromkeys(x.source for x in own))
 
+    def read(self, args: Sequence[Array]) -> list[Array]:
+        """The arguments that its result depends on. A module may come only for its structure."""
+        pairs = zip(self.anatomy.plan.inputs, args, strict=True)
+        return [x for node, x in pairs if node in self.anatomy.nodes]
+
     def repeats_batch(self, args: Sequence[Array], training: Training) -> bool:
         """Whether a call has the last step's batch, as one that only reports the loss does."""
         last = [training.anatomy.value(x, training.data) for x in training.anatomy.batch]

@@ -9,7 +9,7 @@ import numpy as np
 
 from gradvitals.adapters.jax.record.glance import PROBE, probe
 from gradvitals.adapters.jax.record.marks import Identity, Shapes
-from gradvitals.adapters.jax.record.models import Model
+from gradvitals.adapters.jax.record.models import Model, weakly
 from gradvitals.adapters.jax.record.plan import Track
 from gradvitals.adapters.jax.sharding import partitioned_freely, readable_by_all
 from gradvitals.core.backend import Array
@@ -40,6 +40,10 @@ class Lineage:
             model.request()
         self._begun.setdefault(identity.shapes, collections.deque(maxlen=64)).append(identity)
 
+    def awaits_model(self, shapes: Shapes) -> bool:
+        """Whether an optimizer has been made for such weights, and has not stepped yet."""
+        return bool(self._begun.get(shapes))
+
     def is_optimized(self, shapes: Shapes | None) -> bool:
         """Whether an optimizer takes some of the arrays of these shapes, or, for None, any."""
         return bool(self.optimized if shapes is None else self.parts_of(shapes))
@@ -64,11 +68,15 @@ class Lineage:
         model = next((x for x in alike if x.is_latest(weights)), None)
         if model is None:
             begun = self._begun.get(identity.shapes)
-            if alike and not track.born_here:
+            # Several optimizers may start from the same arrays, and stay near them for a while.
+            starts_over = begun and weights is not None and any(x.first() is weights for x in alike)
+            if alike and not (track.born_here or starts_over):
                 model = self._by_values(alike, weights, bool(begun), identity.shapes)
             made = begun.popleft() if begun else self.optimized.get(identity.shapes, identity)
             same = made.description["arrays"].keys() == identity.description["arrays"].keys()
-            model = model or self._new_model(made if same else identity)
+            if model is None:
+                model = self._new_model(made if same else identity)
+                model.first = weakly(weights)
         alike[:] = [*(x for x in alike if x is not model), model]
         return model
 

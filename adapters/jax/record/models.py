@@ -58,8 +58,8 @@ class Model:
         self.made = 0
         """How many steps its last call made."""
         self.apart = False
-        self.latest = weakly(None)
-        """The largest array of its newest weights."""
+        self.first = self.latest = weakly(None)
+        """The largest array of its first weights, and of its newest."""
         self.probes: list[Array] = []
         """Those after its first and its last call."""
         self.kept: Log = {}

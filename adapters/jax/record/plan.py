@@ -191,6 +191,8 @@ class Plan(Translation):
         fed = {gradient for found in feeding.values() for gradient in found}
         for site in (x for x in self.sites if x not in fed):
             by_hand = site in gradients and not is_optimized(site.mark.identity.shapes)
+            if by_hand and _attacks(site, is_optimized):
+                continue
             if by_hand and not (self._follow_by_hand(site) or self._returns_gradient(site)):
                 continue
             by_hand = by_hand and (bool(site.later) or not is_optimized(None))
@@ -255,6 +257,12 @@ def root_of(weight: Node) -> Node:
     while weight.name in VIEWS or (weight.name == "carried" and len(weight.inputs) == 1):
         weight = weight.inputs[0]
     return weight
+
+
+def _attacks(site: Site, is_optimized: Callable[[Shapes], bool]) -> bool:
+    """Whether a gradient is of one array, with all of a trained model's weights held fixed."""
+    fixed = tuple(sorted(x.shape for x in site.mark.others(site.operands)[1:]))
+    return len(site.mark.names) == 1 and is_optimized(fixed)
 
 
 def _later(weight: Node) -> Iterator[Node]:

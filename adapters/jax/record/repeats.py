@@ -76,6 +76,10 @@ class Repeats:
         """Note a call that makes this step, and perhaps more. Returns the facts that it proves."""
         value, batch = functools.partial(self._anatomy.value, args=args), self._anatomy.batch
         seen = {x: _fingerprint(map(value, x.inputs)) for x in self._own}
+        for x in (x for x in self._own if x.what == "statistics"):
+            # With the same batch on each step, those that are kept may stay the same too.
+            is_initial = all(np.ptp(local_values(y)) == 0 for y in map(value, x.inputs))
+            seen[x] = seen[x] if is_initial else object()
         for x, keys in self._outside.items():
             # One order may serve a whole epoch, with another part of it on each step.
             seen[x] = *keys, x.what == "batch" and _fingerprint(map(value, batch))

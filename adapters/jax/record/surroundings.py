@@ -37,6 +37,8 @@ class _Batch(NamedTuple):
     scores: dict[Score, tuple[Array, Array]]
     is_own: bool
     """False if it had other weights than those being trained, such as their average."""
+    way: float | None
+    """That of their `Place`."""
 
 
 class Surroundings:
@@ -115,7 +117,12 @@ class Surroundings:
         while self._batches:
             model, batches = self._batches.popitem()
             each = model.evaluations
-            for role, split, scores, is_own in batches:
+            if not is_last and self._recorder.lineage.awaits_model(model.identity.shapes):
+                # Untrained weights are then those of the next model, as its baseline.
+                for member in each:
+                    member.discard_untrained({x.split for x in batches if x.way == 0})
+                batches = [x for x in batches if x.way != 0]
+            for role, split, scores, is_own, _ in batches:
                 for score, arrays in scores.items():
                     for member, x in zip(each, score.values(*arrays, len(each)), strict=False):
                         member.in_training_mode = role.dropouts
@@ -158,9 +165,11 @@ class Surroundings:
         if len(model.evaluations) == 1 and (len(batches) < _MOST_READ or not len(batches) % 8):
             model.evaluations[0].evaluate_on(split, role.anatomy.inputs(args))
         scores = {x: x.arrays(ends) for x in (role.loss, role.accuracy) if x}
-        is_new = not batches or batches[-1]._replace(scores={}) != (role, split, {}, is_own)
+        last = batches[-1] if batches else None
+        is_new = last is None or (last.role, last.split, last.is_own) != (role, split, is_own)
+        found = Place(way=None if is_new or last is None else last.way)
         if is_new and len(each := model.evaluations) == 1 and len(each[0].weights) < _MOST_READ:
-            heads = training.heads_among(role.constants or args)
+            heads = training.heads_among(role.constants or role.read(args))
             places = [training.course.place(x, model.next_step - 1) for x in heads]
             found = next((x for x in reversed(places) if x.way is not None), Place())
             # The models of a sweep share a course, whose latest weights are the last one's.
@@ -169,7 +178,7 @@ class Surroundings:
             tests = (x for x in batches if each[0].is_new(x.split))
             if found.way != 0 or role.examples not in {x.role.examples for x in tests}:
                 each[0].weights.append(found)
-        batches.append(_Batch(role, split, scores, is_own))
+        batches.append(_Batch(role, split, scores, is_own, found.way))
 
     def _study(self, plan: Plan, track: Track) -> tuple[Training, Repeats]:
         anatomy = Anatomy.of(plan, site := track.gradients[0])

@@ -74,14 +74,17 @@ class Forward:
             return "its gradient's operations were not seen"
         held = [getattr(args[i], "sharding", None) for i in self._track.weights.values()]
         is_split = any(x and not x.is_fully_replicated for x in held)
-        layers = (op.inputs for op in self.graph.ops if op.kind in ("product", "convolution"))
+        layers = [op.inputs for op in self.graph.ops if op.kind in ("product", "convolution")]
+        first, is_single = next(iter(layers), ()), len(self.site.mark.names) == 1
         scopes = map(_compat.name_stack, self._loss.jaxpr.eqns)
         obstacles = {
             "its weights are sharded": is_split and not self._track.sites[0].axes,
             # An inner loop, as in meta-learning, mixes the examples on purpose.
             "its loss takes a gradient": any("transpose(" in x for x in scopes),
             # As a generator's is. The other network's weights would be taken for the batch.
-            "its input is drawn inside its loss": RANDOM in [x.origins for x in next(layers, ())],
+            "its input is drawn inside its loss": any(x.origins == RANDOM for x in first),
+            # As an attack or an inversion does. The layers' weights would be taken for the batch.
+            "it trains one array through fixed layers": is_single and len(layers) > 1,
         }
         return next(filter(obstacles.get, obstacles), None)
 

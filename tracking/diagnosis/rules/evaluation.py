@@ -235,7 +235,7 @@ def bad_running_stats(
     dropped or do not suit the batches. Or its momentum is another framework's."""
     for step, layers in evidence.observed("frozen_statistics"):
         message = "The running statistics that each step computes are dropped, so evaluation uses "
-        advice = "Keep the batch_stats that apply returns, and pass them to the next step."
+        advice = "Keep the batch_stats or the state that the model returns, for the next step."
         return Finding(
             "bad_running_stats", layers, step, "warning", f"{message}the initial ones.", advice
         )

@@ -73,8 +73,8 @@ def nonfinite(evidence: Evidence) -> Finding | None:
     lasting = bool(np.isfinite(evidence.broken_at)) or not len(norms.steps) + len(loss.steps)
     skips = evidence.raw("skipped")
     skipped = np.isin(bad, skips.steps[skips.values > 0]).all()
-    # Some JAX programs show their gradient only on sampled steps.
-    least = "At least " * (not in_loss and 0 < len(norms.steps) < evidence.length)
+    # Some JAX programs show their loss and their gradient only on sampled steps.
+    least = "At least " * (0 < len((loss if in_loss else norms).steps) < evidence.length)
     extent = f"{least}{len(bad)} of {evidence.length} steps are affected, and the run " + (
         "has not recovered." if lasting else "went on."
     )
