@@ -107,6 +107,8 @@ class UpdateMark(Mark):
         for state, _, _ in parts:
             if isinstance(state, optax.MultiStepsState):
                 return scalars | {"count": state.gradient_step}
+            if isinstance(state, optax.contrib.SAMState):
+                break  # Its optimizers take turns, so neither counts the steps.
             if type(state).__name__ in _CYCLING:
                 continue
             if "count" in getattr(state, "_fields", ()) and jnp.shape(state.count) == ():

@@ -807,11 +807,13 @@ def test_an_attack_and_a_schedule_are_no_models(run):
 
 def test_optimizers_that_start_from_the_same_arrays(run):
     source = """
-    every = [(stepper(tx), params, tx.init(params)) for tx in (optax.sgd(1e-5), optax.adam(1e-5))]
-    for _ in range(4):
+    sam = optax.contrib.sam(optax.adam(1e-5), optax.adam(1e-5), sync_period=5)
+    every = [(stepper(tx), params, tx.init(params)) for tx in (optax.sgd(1e-5), sam)]
+    for _ in range(12):
         every = [(step, *step(*given)) for step, *given in every]
     """
-    assert [len(each.steps()) for each in run(TRAINS + source)[1].values()] == [4, 4]
+    runs = run(TRAINS + source)[1].values()
+    assert [(len(x.steps()), "state_lost" in problems(x)) for x in runs] == [(12, False)] * 2
 
 
 def test_untrained_weights_as_a_template_and_as_the_next_baseline(run):
