@@ -416,3 +416,15 @@ def test_a_tagger_s_log_softmax_along_the_positions(pick, axis):
     batch = torch.randint(20, (8, 6)), torch.randint(11, (8, 6))
     found = gv.check(model, batch, lambda m, b: pick(m(b[0]).log_softmax(axis), b[1]))
     assert [f.kind for f in found.problems] == ["wrong_axis"] * (axis == 1)
+
+
+def test_actions_that_decide_only_the_gradient_are_not_ignored():
+    class Policy(nn.Linear):
+        def forward(self, x, actions):
+            return super().forward(x).log_softmax(1)
+
+    def loss(model, batch):
+        logs = model(*batch).gather(1, batch[1][:, None])[:, 0]
+        return -((logs - logs.detach()).exp() * torch.linspace(-1, 1, 8)).mean()
+
+    assert "input_ignored" in gv.check(Policy(5, 3), points(), loss).passed

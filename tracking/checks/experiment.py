@@ -41,6 +41,8 @@ class Result(NamedTuple):
     classes: int
     """The length of the predictions' last axis."""
     targets: wiring.Targets | None
+    slope: Array | None
+    """A sketch of the predictions' gradient."""
     lookups: list[Array]
     model_inputs: list[Array] | None
     sites: list[Site]
@@ -108,6 +110,7 @@ class Experiment:
             None if x is None else wiring.sketch(x),
             x.shape[-1] if x is not None and x.ndim else 0,
             targets,
+            None if gradient is None else wiring.sketch(gradient),
             [wiring.on_host(ids) for ids in found.lookups],
             None if found.model_inputs is None else list(map(wiring.sketch, found.model_inputs)),
             list(found.sites),
@@ -215,10 +218,17 @@ class Experiment:
             if np.array_equal(x, changed := wiring.disturbed(x), equal_nan=True):
                 continue
             found[name] = effect = self._effect({name: changed})
+            if not (effect.loss or effect.predictions) and self._moves_slope({name: changed}):
+                found[name] = effect = effect._replace(loss=True)
             # Of segment or position ids, a model may read only which are equal or how far apart.
             if effect.model_inputs and not (effect.loss or effect.predictions or effect.lookups):
                 found[name] = self._effect({name: wiring.shuffled(x)})._replace(model_inputs=True)
         return found
+
+    def _moves_slope(self, inputs: Mapping[str, Array]) -> bool:
+        """A policy's loss may be 0 for any actions, which then only decide its gradient."""
+        other = self.run(inputs=inputs, gradients=True)
+        return _largest_change(self.base.slope, other.slope) > self.tolerance
 
     def _effect(self, inputs: Mapping[str, Array]) -> Effect:
         base, tolerance = self.base, self.tolerance

@@ -69,3 +69,8 @@ def test_the_cause_is_found_with_or_without_activations(tmp_path, seen, options,
 def test_saturation_is_recognised_without_being_told_the_function(tmp_path):
     first = train(tmp_path, True, function="tanh", gain=20.0)[0]
     assert (first.kind, first.where[0]) == ("saturated_units", "l0")
+
+
+def test_a_pretrained_model_was_trained_with_the_gradients_that_it_has(tmp_path):
+    train(tmp_path, False, depth=10, function="sigmoid")
+    assert "vanishing_gradient" in gv.diagnose(tmp_path, assume="pretrained").passed

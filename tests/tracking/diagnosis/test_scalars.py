@@ -276,3 +276,10 @@ def test_momentum_on_a_plateau_is_no_ascent(tmp_path, rise, wrong):
             control = {"loss": loss[step], "after": loss[step + 1], "slope": rise}
             monitor.note("fact", {"control": control}, step)
     assert kinds(tmp_path) == ["gradient_ascent"] * wrong
+
+
+@pytest.mark.parametrize(("shuffled", "is_doubted"), [(10.02, True), (12.0, False)])
+def test_a_short_run_has_to_use_its_inputs(tmp_path, shuffled, is_doubted):
+    with gv.Monitor(logged(tmp_path, loss=np.linspace(10.7, 9.5, 24)), diagnose=False) as monitor:
+        monitor.note("fact", {"control": {"loss": 10.0, "shuffled": shuffled}}, 10)
+    assert ("from its inputs" in doubt(Evidence(gv.load(tmp_path)))) == is_doubted

@@ -81,13 +81,14 @@ def vanishing_gradient(
     progress, found = evidence.progress, []
     for profile in _gradients(evidence):
         first, now = profile.growth(np.s_[:FEW]), profile.growth(profile.samples.late)
-        is_slow = progress.slow and len(profile.layers) > TREND and not _evened(evidence, profile)
-        if now >= (min(factor, factor_if_slow) if is_slow else factor):
+        if now >= (
+            min(factor, factor_if_slow) if progress.slow and len(profile.layers) > TREND else factor
+        ):
             found.append((now, "is", profile))
         elif first >= factor and not (progress.fall > MASTERED and progress.fits):
             # Adam eventually recovers from a vanishing gradient, but only after many wasted steps.
             found.append((first, "began", profile))
-    if not found or progress.thriving or progress.began_trained:
+    if not found or progress.thriving or evidence.pretrained:
         return None
     drop, verb, profile = max(found, key=lambda item: item[0])
     layers, each = profile.layers, drop ** (1 / (len(profile.layers) - 1))
@@ -103,12 +104,6 @@ def vanishing_gradient(
         {"factor": drop, "factor_per_layer": each, "layers": len(layers)},
         keys=profile.keys,
     )
-
-
-def _evened(evidence: Evidence, profile: _Profile) -> bool:
-    """Whether the optimizer gives the first layers updates about as large as the last."""
-    updates = _profile(evidence, "update", profile.layers, evidence.layers.weight)
-    return len(updates.layers) > FEW and updates.growth(updates.samples.late) < FAR
 
 
 def exploding_gradient(
