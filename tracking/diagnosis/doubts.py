@@ -25,9 +25,9 @@ def doubt(evidence: Evidence) -> str:
         return f"{worse}. Unless it is meant to be harder, check its weights and its data"
     if progress.steps < LONG:
         is_flat = progress.fall <= NEAR and not (evidence.falls or progress.thriving)
-        # Learning how common each class is lowers the loss too.
+        # A loss also falls as the model unlearns its first guesses, or learns the common classes.
         is_blind = any(abs(x.rise(x.shuffled)) < EQUAL for x in evidence.controls.all[-1:])
-        if is_blind and not (is_flat or progress.fits):
+        if (is_blind or progress.end > progress.chance) and not (is_flat or progress.fits):
             return "the run is too short to show that the model learns from its inputs"
         return "the run is too short to show a fall of its loss" * is_flat
     if control is not None and _uses_little(evidence, control):

@@ -27,6 +27,8 @@ def first_loss(reached: Callable[[FirstStep], None]) -> Iterator[None]:
         def subject() -> JaxSubject:
             plan = Plan(compiled.jaxpr, lambda _: True)
             sites = [site for site in plan.sites if isinstance(site.mark, GradientMark)]
+            # An attack on the input may come before the gradient of the weights.
+            sites.sort(key=lambda site: len(site.mark.names) == 1)
             return Forward(plan, Track(sites, sites), compiled.shardings, ()).subject(args)
 
         if active:
