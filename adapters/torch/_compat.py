@@ -121,6 +121,8 @@ def routing_custom_functions(wrapper: Any) -> contextlib.AbstractContextManager[
     for function in (apply, wrapper):
         never_compile(function, with_callees=False)
     base.apply, undo = classmethod(apply), contextlib.ExitStack()
+    # Another thread may have put it back.
+    undo.enter_context(contextlib.suppress(AttributeError))
     undo.callback(delattr, base, "apply")
     return undo
 

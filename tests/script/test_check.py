@@ -68,6 +68,21 @@ optimizer.step()
     assert "Not checked (accumulation_mismatch)" in checked.out
 
 
+def test_a_jax_loss_that_takes_a_gradient_still_shows_its_graph(tmp_path, launch):
+    (tmp_path / "train.py").write_text(
+        """import jax, jax.numpy as jnp
+x, params = jnp.linspace(0, 1, 16).reshape(8, 2), [jnp.ones((2, 3)), jnp.ones((3, 1))]
+net = lambda params, x: jnp.tanh(x @ params[0]) @ params[1]
+def loss(params):
+    slope = jax.grad(lambda x: net(params, x).sum())(x)
+    return ((net(params, x) - x[:, 0]) ** 2).mean() + (slope**2).mean()
+jax.jit(jax.grad(loss))(params)
+"""
+    )
+    checked = launch(*CHECK, "train.py")
+    assert "error: loss_broadcast" in checked.out and "takes a gradient" in checked.out, checked
+
+
 def test_a_gan_in_one_container(tmp_path, launch):
     (tmp_path / "train.py").write_text(
         """import torch

@@ -23,7 +23,7 @@ from gradvitals.core.graph.links import Site, names_batch_norm
 from gradvitals.core.graph.ops import DATA, WEIGHTS, Kind
 from gradvitals.core.origin import Origin
 from gradvitals.core.wiring import on_host, some_values
-from gradvitals.tracking.checks.failures import as_user
+from gradvitals.tracking.checks.failures import Obstacle, as_user
 from gradvitals.tracking.checks.subject import (
     MODE_IS_ARGUMENT,
     Parameter,
@@ -43,6 +43,8 @@ class JaxSubject:
 
     from_library = False
     optimizer_freezes = True
+    obstacle = ""
+    """Why its batch cannot be changed, if it cannot."""
 
     def __init__(
         self,
@@ -85,6 +87,8 @@ class JaxSubject:
         own.sites += [*self._idle(own), *self._unregistered(own)]
 
     def run(self, trial: Trial) -> Pass:
+        if self.obstacle and (trial.inputs or trial.noise):
+            raise Obstacle(self.obstacle)
         arrays = dict(self._arrays)
         for name, x in trial.inputs.items():
             key = self._batch.names[name]

@@ -29,7 +29,8 @@ def first_loss(reached: Callable[[FirstStep], None]) -> Iterator[None]:
             sites = [site for site in plan.sites if isinstance(site.mark, GradientMark)]
             # An attack on the input may come before the gradient of the weights.
             sites.sort(key=lambda site: len(site.mark.names) == 1)
-            return Forward(plan, Track(sites, sites), compiled.shardings, ()).subject(args)
+            forward = Forward(plan, Track(sites, sites), compiled.shardings, ())
+            return forward.subject(args, in_any_case=True)
 
         if active:
             active = False

@@ -64,10 +64,15 @@ class Forward:
                 found = observed.experiments(lambda: self.subject(args), also=["padding_counted"])
             yield "checks", found
 
-    def subject(self, args: Sequence[Array]) -> JaxSubject:
-        if why := self.obstacle(args):
-            raise Obstacle(f"the model's step is not replayed, as {why}")
-        return self._subject(*self.arguments(args))
+    def subject(self, args: Sequence[Array], in_any_case: bool = False) -> JaxSubject:
+        """`in_any_case`, an `obstacle` still leaves the checks that change no input."""
+        why = self.obstacle(args)
+        obstacle = f"the model's step is not replayed, as {why}" if why else ""
+        if obstacle and not (in_any_case and self.site.program):
+            raise Obstacle(obstacle)
+        subject = self._subject(*self.arguments(args))
+        subject.obstacle = obstacle
+        return subject
 
     def obstacle(self, args: Sequence[Array]) -> str | None:
         if self.site.program is None:

@@ -5,6 +5,7 @@ Such a function runs a kernel that no mode sees, as flash attention and fused lo
 
 import contextlib
 import functools
+import inspect
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -39,9 +40,10 @@ def forget(record: Builder) -> None:
 
 
 def _apply(apply: Any, cls: Any, /, *args: Any, **kwargs: Any) -> Any:
-    records = [mode for mode in _compat.function_modes() if mode in _records]
+    records = [x for x in _compat.function_modes() if isinstance(x, Builder) and x in _records]
     # An object among the arguments may hold state, which a replay would change.
-    if not records or is_users(cls.forward) or not _is_value((*args, *kwargs.values())):
+    is_pure = records and _is_value((*args, *kwargs.values()))
+    if not is_pure or is_users(inspect.unwrap(cls.forward)):
         return apply(*args, **kwargs)
     with _compat.disable_torch_function():
         ends = [(_records[x], _records[x](_begin)(x, cls, args, kwargs)) for x in records]

@@ -213,8 +213,12 @@ def test_micro_batches_that_come_again_on_each_step(tmp_path):
         (classify(model, next(batches)) / 2).backward()
         return classify(model, next(batches)) / 2
 
+    def two_terms(model, batches):
+        return classify(model, next(batches)) + classify(model, next(batches))
+
     again = found(tmp_path / "again", mlp(), accumulated, lambda: iter(loader))
     assert "same 64 examples, of 1,797" in again["repeated_batch"].message
+    assert not found(tmp_path / "terms", mlp(), two_terms, lambda: iter(loader))
     epochs = itertools.cycle(itertools.islice(loader, 3))
     assert not found(tmp_path / "epochs", mlp(), accumulated, lambda: epochs)
 

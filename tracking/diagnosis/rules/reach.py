@@ -65,8 +65,7 @@ def no_gradient(evidence: Evidence, *, samples: float = 5) -> Finding | None:
         tuple(layers),
         steps[fed[-1] + 1 if len(fed) else 0],
         "info" if routed or spare else "warning",
-        f"{len(lost)} of {len(names)} parameter arrays ({shown}) "
-        "are meant to train, but "
+        f"{len(lost)} of {len(names)} parameter arrays ({shown}) are meant to train, but "
         + ("no gradient reaches them." if outside else "their gradient is exactly zero."),
         f"Look after {layers[0]} for a detach, no_grad, stop_gradient, rounding or an unused "
         "output. If it is not meant to train, freeze it.",

@@ -339,9 +339,10 @@ def repeated_batch(evidence: Evidence, *, times: float = 4) -> Finding | None:
             {"repeats": repeats},
         )
     cycle = facts.get("cycle", int(repeats == passes))
-    # A step may hold several passes. A cycle of several steps is an epoch.
-    is_epoch = cycle > 1 and len(set(evidence.run.digests().get("batch", EMPTY).values[:2])) != 1
-    if not cycle or is_epoch or 0 < (dataset or 0) <= facts["examples"]:
+    # A step may hold several micro-batches. A cycle of several steps is an epoch.
+    accumulates = cycle > 1 and "micro_batches" in evidence.scalar_keys
+    first = evidence.run.digests().get("batch", EMPTY).values[:2] if accumulates else ()
+    if not (cycle == 1 or len(set(first)) == 1) or 0 < (dataset or 0) <= facts["examples"]:
         return None
     sure = dataset >= times * facts["examples"] if dataset else facts["copied"] and facts["tokens"]
     return _repeated(
