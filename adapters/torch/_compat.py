@@ -112,18 +112,22 @@ def custom_function(node: Any) -> type | None:
 
 @_needed_for("replaying a custom autograd function")
 def routing_custom_functions(wrapper: Any) -> contextlib.AbstractContextManager[Any]:
-    """Route `cls.apply(*args)` to `wrapper(apply, cls, *args)`, even where it was bound before."""
-    base: Any = torch.autograd.function._SingleLevelFunction
+    """Route `cls.apply(*args)` to `wrapper(apply, cls, *args)`.
+
+    From torch 2.14 on, that misses a call through a name that was bound before.
+    """
+    owner: Any = torch.autograd.Function
+    if isinstance(vars(owner)["apply"], classmethod):
+        owner = torch.autograd.function._SingleLevelFunction
+    original, undo = vars(torch._C._FunctionBase)["apply"], contextlib.ExitStack()
 
     def apply(cls: Any, /, *args: Any, **kwargs: Any) -> Any:
-        return wrapper(super(base, cls).apply, cls, *args, **kwargs)
+        return wrapper(original.__get__(None, cls), cls, *args, **kwargs)
 
     for function in (apply, wrapper):
         never_compile(function, with_callees=False)
-    base.apply, undo = classmethod(apply), contextlib.ExitStack()
-    # Another thread may have put it back.
-    undo.enter_context(contextlib.suppress(AttributeError))
-    undo.callback(delattr, base, "apply")
+    owner.apply = classmethod(apply)
+    undo.callback(setattr, owner, "apply", original)
     return undo
 
 

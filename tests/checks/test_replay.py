@@ -1,5 +1,7 @@
 """Experiments replay a record, and call the user's code again only where a replay cannot do."""
 
+import inspect
+
 import pytest
 import torch
 from torch import nn
@@ -186,7 +188,7 @@ def test_a_package_s_kernels_are_replayed_whole(tmp_path, kernels, sees, shift, 
     assert "examples_mixed" in found.passed
     controls = [e.data["control"] for e in gv.load(tmp_path).events("fact") if "control" in e.data]
     assert controls[-1]["shuffled"] > 1.2 * controls[-1]["loss"]
-    assert "apply" not in vars(torch.autograd.Function.__base__)
+    assert inspect.isbuiltin(torch.autograd.Function.__base__.apply)
 
 
 def test_an_operator_of_the_user_s_is_not_replayed(tmp_path):

@@ -63,9 +63,9 @@ def test_graph_nodes():
             ctx.save_for_backward(x)
             return x + 1
 
-    x, bound = torch.ones(1, requires_grad=True), Custom.apply
+    x = torch.ones(1, requires_grad=True)
     with _compat.routing_custom_functions(lambda apply, cls, x: (cls, apply(x))):
-        assert bound(x) == (Custom, 2)
+        assert Custom.apply(x) == (Custom, 2)
     custom, sine = Custom.apply(x), x.sin()
     assert _compat.custom_function(custom.grad_fn) is Custom and not _compat.in_custom_function()
     assert _compat.saved_tensors(custom.grad_fn) == {"0": x}

@@ -26,7 +26,7 @@ def doubt(evidence: Evidence) -> str:
     if progress.steps < LONG:
         is_flat = progress.fall <= NEAR and not (evidence.falls or progress.thriving)
         # A loss also falls as the model unlearns its first guesses, or learns the common classes.
-        is_blind = any(abs(x.rise(x.shuffled)) < EQUAL for x in evidence.controls.all[-1:])
+        is_blind = any(_is_still_blind(evidence, x) for x in evidence.controls.all[-1:])
         if (is_blind or progress.end > progress.chance) and not (is_flat or progress.fits):
             return "the run is too short to show that the model learns from its inputs"
         return "the run is too short to show a fall of its loss" * is_flat
@@ -38,6 +38,14 @@ def doubt(evidence: Evidence) -> str:
     if progress.stalled and not evidence.controls.uses_input:
         return f"the loss went only from {progress.first:.3g} to {progress.end:.3g}"
     return ""
+
+
+def _is_still_blind(evidence: Evidence, control: Control) -> bool:
+    """Whether shuffling made no difference, and the loss has hardly fallen since."""
+    steps, loss = evidence.series(evidence.loss_key)
+    then = trends.nanmedian(loss[np.abs(steps - control.step) <= 1])
+    has_stayed = then - evidence.progress.end < LITTLE * abs(then)
+    return bool(has_stayed and abs(control.rise(control.shuffled)) < EQUAL)
 
 
 def _uses_little(evidence: Evidence, control: Control) -> bool:

@@ -4,6 +4,7 @@ The loss is the forward part of the step's own jaxpr, so the script's Python doe
 """
 
 import functools
+import itertools
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
@@ -81,6 +82,7 @@ class Forward:
         is_split = any(x and not x.is_fully_replicated for x in held)
         layers = [op.inputs for op in self.graph.ops if op.kind in ("product", "convolution")]
         first, is_single = next(iter(layers), ()), len(self.site.mark.names) == 1
+        fixed = [x for x in itertools.chain(*layers) if x.before().is_input and not x.trained]
         scopes = map(_compat.name_stack, self._loss.jaxpr.eqns)
         obstacles = {
             "its weights are sharded": is_split and not self._track.sites[0].axes,
@@ -89,7 +91,7 @@ class Forward:
             # As a generator's is. The other network's weights would be taken for the batch.
             "its input is drawn inside its loss": any(x.origins == RANDOM for x in first),
             # As an attack or an inversion does. The layers' weights would be taken for the batch.
-            "it trains one array through fixed layers": is_single and len(layers) > 1,
+            "it trains one array through fixed layers": is_single and len(fixed) > 1,
         }
         return next(filter(obstacles.get, obstacles), None)
 
